@@ -1,0 +1,111 @@
+"""Graftwork post-trains language models. Every algorithm is a plugin; this is the core.
+
+The names in `__all__` are the whole public API. Submodules are private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graftwork.algorithm import REFERENCE, Algorithm, Model
+    from graftwork.batch import Batch
+    from graftwork.data.encoder import Encoder
+    from graftwork.data.parsers import (
+        preference_rows,
+        prompt_rows,
+        stepwise_rows,
+        supervised_rows,
+        unpaired_rows,
+    )
+    from graftwork.errors import (
+        DataError,
+        DropRow,
+        GraftworkError,
+        ModelError,
+        OptionError,
+        PluginError,
+        TrainingError,
+    )
+    from graftwork.functional import group_advantages, kl_estimate
+    from graftwork.hookspecs import Policy, Score, hookimpl
+    from graftwork.records import Example, Group, Rollout, Row, Sequence, Step, Task, Turn
+    from graftwork.registry import PluginInfo, plugins
+    from graftwork.run.inspection import Inspection, inspect
+    from graftwork.run.train import Run, train
+    from graftwork.scores import ModelScores, Scores
+    from graftwork.terms import Loss, Term, per_example, per_sequence, per_token
+
+__all__ = [
+    "REFERENCE",
+    "Algorithm",
+    "Batch",
+    "DataError",
+    "DropRow",
+    "Encoder",
+    "Example",
+    "GraftworkError",
+    "Group",
+    "Inspection",
+    "Loss",
+    "Model",
+    "ModelError",
+    "ModelScores",
+    "OptionError",
+    "PluginError",
+    "PluginInfo",
+    "Policy",
+    "Rollout",
+    "Row",
+    "Run",
+    "Score",
+    "Scores",
+    "Sequence",
+    "Step",
+    "Task",
+    "Term",
+    "TrainingError",
+    "Turn",
+    "group_advantages",
+    "hookimpl",
+    "inspect",
+    "kl_estimate",
+    "per_example",
+    "per_sequence",
+    "per_token",
+    "plugins",
+    "preference_rows",
+    "prompt_rows",
+    "stepwise_rows",
+    "supervised_rows",
+    "train",
+    "unpaired_rows",
+]
+
+# Names load on first use: importing torch takes seconds, and `graftwork plugins` must not wait.
+_HOMES = {
+    "algorithm": "REFERENCE Algorithm Model",
+    "batch": "Batch",
+    "data.encoder": "Encoder",
+    "data.parsers": "preference_rows prompt_rows stepwise_rows supervised_rows unpaired_rows",
+    "errors": "DataError DropRow GraftworkError ModelError OptionError PluginError TrainingError",
+    "functional": "group_advantages kl_estimate",
+    "hookspecs": "Policy Score hookimpl",
+    "records": "Example Group Rollout Row Sequence Step Task Turn",
+    "registry": "PluginInfo plugins",
+    "run.inspection": "Inspection inspect",
+    "run.train": "Run train",
+    "scores": "ModelScores Scores",
+    "terms": "Loss Term per_example per_sequence per_token",
+}
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(import_module(f"graftwork.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'graftwork' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return list(__all__)

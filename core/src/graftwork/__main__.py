@@ -1,0 +1,5 @@
+import sys
+
+from graftwork.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,52 @@
+"""What an algorithm declares about itself, beside its hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+if TYPE_CHECKING:
+    from graftwork.data.encoder import Encoder
+    from graftwork.records import Row
+
+    RowParser = Callable[[Row, Encoder, Any], Iterable[Row]]
+
+
+@attrs.frozen(kw_only=True)
+class Model:
+    """A model that the core loads, scores and, if it is trained, optimises."""
+
+    source: Any = None
+    """A Hub id, folder or model object that shares the policy's vocabulary. `None` is the run's
+    `model` as it was before the first step."""
+    trained: bool = False
+    learning_rate: float | None = None
+    """`None` is the run's."""
+    num_labels: int | None = None
+    """Makes it a classifier with this many outputs at each token, not a language model."""
+
+
+REFERENCE = Model()
+"""A frozen copy of the policy as it was before the first step."""
+
+
+@attrs.frozen(kw_only=True)
+class Algorithm:
+    """The value of an algorithm plugin's `algorithm` attribute."""
+
+    rows: RowParser
+    """`(row, encoder, options) -> rows`: checks and encodes each row before the first step. It
+    raises `DataError` for a bad row, and `DropRow` for one that cannot be trained on."""
+    options: type | None = None
+    """An attrs class, with a docstring under each field."""
+    online: bool = False
+    """Whether rows are tasks to roll out and reward."""
+    models: Mapping[str, Model] | Callable[[Any], Mapping[str, Model]] = attrs.field(factory=dict)
+    """Named models, or a function of the options that gives them. Unless it is listed, "policy"
+    is the run's `model`, trained, as a language model. The policy is the model that is saved."""
+    datasets: Mapping[str, RowParser] = attrs.field(factory=dict)
+    """Further datasets that collate draws from: the option that names each, and its parser."""
+    defaults: Mapping[str, Any] = attrs.field(factory=dict)
+    """The algorithm's own defaults for core options and add-ons, such as `learning_rate`."""

@@ -1,0 +1,121 @@
+"""Examples as flat tensors. Shapes: [T] trained tokens, [S] sequences, [E] examples."""
+
+from collections.abc import Mapping
+from itertools import compress
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from graftwork.records import Example, Sequence
+from graftwork.terms import Unit
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Batch:
+    """Whole examples, in the order collate gave them, without padding."""
+
+    examples: tuple[Example, ...]
+    ids: Tensor
+    """[T] The trained tokens."""
+    extras: Mapping[str, Tensor]
+    """[T] The sequences' extras; 0 or `False` where a sequence has none of that name."""
+    example_extras: Mapping[str, Tensor]
+    """[E] The examples' extras, filled in the same way."""
+    sequence_of_token: Tensor
+    """[T] `per_sequence_values[batch.sequence_of_token]` spreads values over tokens."""
+    example_of_sequence: Tensor
+    """[S]"""
+    index_in_step: Tensor
+    """[E] Where each example stands in the batch that `graftwork_before_step` saw."""
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [sequence for example in self.examples for sequence in example.sequences]
+
+    @property
+    def example_of_token(self) -> Tensor:
+        """[T]"""
+        return self.example_of_sequence[self.sequence_of_token]
+
+    def sum_sequences(self, values: Tensor) -> Tensor:
+        """[T] -> [S]"""
+        return _sum(values, self.sequence_of_token, len(self.example_of_sequence))
+
+    def sum_examples(self, values: Tensor) -> Tensor:
+        """[T] -> [E]"""
+        return _sum(values, self.example_of_token, len(self.examples))
+
+    def mean_sequences(self, values: Tensor) -> Tensor:
+        """[T] -> [S]"""
+        return self.sum_sequences(values) / self.sum_sequences(self.ids >= 0).clamp(min=1)
+
+    def mean_examples(self, values: Tensor) -> Tensor:
+        """[T] -> [E]"""
+        return self.sum_examples(values) / self.sum_examples(self.ids >= 0).clamp(min=1)
+
+
+def _sum(values: Tensor, index: Tensor, size: int) -> Tensor:
+    values = values if values.is_floating_point() else values.float()
+    return values.new_zeros(size, *values.shape[1:]).index_add(0, index, values)
+
+
+def _columns(
+    owners: list[Sequence] | list[Example], counts: list[int], device: torch.device
+) -> dict[str, Tensor]:
+    columns = {}
+    for name in dict.fromkeys(name for owner in owners for name in owner.extras):
+        values: list[Any] = []
+        for owner, count in zip(owners, counts, strict=True):
+            value = owner.extras.get(name, False)  # False promotes to the type of the others
+            values += value if isinstance(value, tuple) else [value] * count
+        if len(values) != sum(counts):
+            raise ValueError(f'the extra "{name}" of an example must be one number')
+        columns[name] = torch.tensor(values, device=device)
+    return columns
+
+
+def flatten(examples: list[Example], device: torch.device) -> Batch:
+    """The batch of a whole step."""
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    lengths = [sequence.num_trained for sequence in sequences]
+
+    def integers(values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=device)
+
+    return Batch(
+        examples=tuple(examples),
+        ids=integers([token for s in sequences for token in compress(s.ids, s.trained)]),
+        extras=_columns(sequences, lengths, device),
+        example_extras=_columns(examples, [1] * len(examples), device),
+        sequence_of_token=torch.repeat_interleave(integers(lengths)),
+        example_of_sequence=torch.repeat_interleave(integers([len(e.sequences) for e in examples])),
+        index_in_step=torch.arange(len(examples), device=device),
+    )
+
+
+def example_of(batch: Batch, unit: Unit) -> Tensor:
+    """For each token, sequence or example of the batch, the example that it belongs to."""
+    if unit == "example":
+        return torch.arange(len(batch.examples), device=batch.ids.device)
+    return batch.example_of_token if unit == "token" else batch.example_of_sequence
+
+
+def select(step: Batch, indices: list[int]) -> tuple[Batch, dict[Unit, Tensor]]:
+    """A micro-batch, and which tokens, sequences and examples of the step it holds."""
+    own = flatten([step.examples[index] for index in indices], step.ids.device)
+    examples = step.index_in_step[indices]
+    where: dict[Unit, Tensor] = {
+        "token": torch.isin(step.example_of_token, examples).nonzero()[:, 0],
+        "sequence": torch.isin(step.example_of_sequence, examples).nonzero()[:, 0],
+        "example": examples,
+    }
+    # Extras come from the step, so their names and types do not depend on how it was split.
+    batch = attrs.evolve(
+        own,
+        extras={name: values[where["token"]] for name, values in step.extras.items()},
+        example_extras={name: values[examples] for name, values in step.example_extras.items()},
+        index_in_step=examples,
+    )
+    return batch, where

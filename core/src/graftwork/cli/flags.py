@@ -1,0 +1,42 @@
+"""Splits `ALGORITHM --name value ...`. What the values mean is decided as for YAML and Python.
+
+Not argparse's job: which flags exist depends on the algorithm, on the config file and on other flags.
+"""
+
+from graftwork.errors import OptionError
+from graftwork.registry import plugins
+from graftwork.run.values import Words
+
+
+def split_flags(argv: list[str]) -> tuple[str | None, dict[str, Words]]:
+    positional: list[str] = []
+    flags: dict[str, list[str]] = {}
+    words = positional
+    for word in argv:
+        if word == "-h" or (word.startswith("--") and word[2:3].isalpha()):
+            flag, has_value, value = ("--help" if word == "-h" else word).partition("=")
+            name = flag[2:].replace("-", "_")
+            if name in flags:
+                raise OptionError(
+                    f"{flag} is given twice. Give it once, with a list's values separated by spaces."
+                )
+            words = flags[name] = [value] if has_value else []
+        else:
+            words.append(word)
+    if len(positional) > 1:
+        raise OptionError(f'"{positional[1]}" follows no option. Write options as --name value.')
+    return next(iter(positional), None), {name: Words(tuple(own)) for name, own in flags.items()}
+
+
+def installed_algorithms() -> str:
+    found = [f"  {info.name:<10}{info.summary}" for info in plugins() if info.kind == "algorithm"]
+    return "\n".join(["algorithms:", *(found or ["  None is installed."])])
+
+
+def required(algorithm: str | None, command: str) -> str:
+    if algorithm is None:
+        raise OptionError(
+            f"Name an algorithm first: graftwork {command} ALGORITHM --model M --dataset D\n"
+            + installed_algorithms()
+        )
+    return algorithm

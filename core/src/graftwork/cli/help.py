@@ -1,0 +1,70 @@
+"""An algorithm's `--help`, from the docstrings under its options."""
+
+import ast
+import inspect
+import shutil
+import textwrap
+import typing
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import attrs
+
+from graftwork.cli.flags import installed_algorithms
+from graftwork.manager import load_plugin
+from graftwork.run.options import GROUPS, OnlineOptions, Settings
+from graftwork.run.recipe import defaults, load_algorithm, options_class
+from graftwork.run.values import Words, build, option_types
+
+
+def option_help(cls: type) -> dict[str, str]:
+    """The docstring under each field of an attrs class."""
+    texts = {}
+    for base in reversed(cls.__mro__[:-1]):
+        try:
+            definition = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
+        except (OSError, TypeError):  # defined at a prompt
+            continue
+        for field, below in pairwise(getattr(definition, "body", [])):
+            match field, below:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    texts[name] = " ".join(text.split())
+    return texts
+
+
+def _entries(cls: type, changed: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    texts, width = option_help(cls), min(shutil.get_terminal_size().columns, 100)
+    for name, kind in option_types(cls).items():
+        default = changed.get(prefix + name, attrs.fields_dict(cls)[name].default)
+        choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
+        line = f"  --{prefix}{name}" + (f" {{{','.join(map(str, choices))}}}" if choices else "")
+        if isinstance(default, tuple | list):
+            default = " ".join(map(str, default)) or None
+        if isinstance(default, bool):
+            default = str(default).lower()
+        yield line + (f"  (default: {default})" if isinstance(default, str | int | float) else "")
+        yield from textwrap.wrap(
+            texts.get(name, ""), width, initial_indent=" " * 6, subsequent_indent=" " * 6
+        )
+
+
+def help_text(usage: str, algorithm: str | None, flags: Mapping[str, Words]) -> str:
+    usage = f"usage: {usage}\n\nOptions may also stand in the config file; flags beat the file."
+    if algorithm is None:
+        return f"{usage}\nPut an algorithm before --help to see its options.\n\n{installed_algorithms()}"
+    plugin, declared = load_algorithm(algorithm)
+    changed = defaults(declared)
+    sections = [(plugin.name, options_class(plugin), "")]
+    named = {name: value for name, value in {**changed, **flags}.items() if name == "plugins"}
+    for reference in build(Settings, named).plugins:
+        addon = load_plugin("addon", reference)
+        sections.append((addon.name, options_class(addon), f"{addon.name}."))
+    sections += [
+        (g.__doc__ or "", g, "") for g in GROUPS if declared.online or g is not OnlineOptions
+    ]
+    lines = [usage.replace("ALGORITHM", algorithm), "", inspect.getdoc(plugin.target) or ""]
+    for title, cls, prefix in sections:
+        if entries := list(_entries(cls, changed, prefix)):
+            lines += ["", f"{title}:", *entries]
+    return "\n".join(lines)

@@ -1,0 +1,68 @@
+"""`graftwork inspect`"""
+
+import json
+from itertools import groupby
+from typing import Any
+
+import attrs
+from rich.console import Console
+from rich.text import Text
+
+import graftwork
+from graftwork.cli.flags import required, split_flags
+from graftwork.cli.help import help_text
+from graftwork.records import Sequence
+from graftwork.run.values import build
+from graftwork.terminal import harmless, say
+
+_USAGE = (
+    "graftwork inspect ALGORITHM --model M --dataset D [--rows N] [--json] [--OPTION VALUE ...]\n\n"
+    "Shows the first N rows (3) with their trained tokens marked, and counts for all of them.\n"
+    "--json prints a line of ids and trained flags for every kept row instead."
+)
+
+
+@attrs.frozen(kw_only=True)
+class _Display:
+    json: bool = False
+    rows: int = attrs.field(default=3, validator=attrs.validators.ge(0))
+
+
+def main(argv: list[str]) -> None:
+    algorithm, flags = split_flags(argv)
+    if "help" in flags:
+        print(help_text(_USAGE, algorithm, flags))
+        return
+    display = build(_Display, {name: flags.pop(name) for name in ("json", "rows") if name in flags})
+    inspection = graftwork.inspect(required(algorithm, "inspect"), **flags)
+    console = Console(soft_wrap=True)
+    for shown, (number, row) in enumerate(inspection):
+        if display.json:
+            sequences = [
+                {"ids": s.ids, "trained": list(map(int, s.trained))} for s in row.sequences
+            ]
+            print(json.dumps({"row": number, "sequences": sequences}))
+        elif shown < display.rows:
+            for index, sequence in enumerate(row.sequences, 1):
+                which = (
+                    f", sequence {index} of {len(row.sequences)}" if len(row.sequences) > 1 else ""
+                )
+                counts = f"{len(sequence.ids)} tokens, {sequence.num_trained} trained"
+                console.print(Text(harmless(f"{row.place}{which}: {counts}"), "bold"))
+                console.print(_marked(sequence, inspection.tokenizer), end="\n\n")
+    if display.json:
+        say(str(inspection))
+    else:
+        console.print(Text(harmless(str(inspection))))
+
+
+def _marked(sequence: Sequence, tokenizer: Any) -> Text:
+    """Trained tokens are green, and in [[double brackets]] for where there is no colour."""
+    text, end, before = Text(), 0, ""
+    for trained, run in groupby(sequence.trained):
+        end += len(list(run))
+        # Decoding from the start keeps the spaces that some tokenizers drop from a fragment.
+        upto = tokenizer.decode(sequence.ids[:end], clean_up_tokenization_spaces=False)
+        piece, before = harmless(upto[len(before) :]), upto
+        text.append(f"[[{piece}]]" if trained else piece, "green" if trained else "dim")
+    return text

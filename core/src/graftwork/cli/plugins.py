@@ -1,0 +1,23 @@
+"""`graftwork plugins`"""
+
+import argparse
+import json
+
+import attrs
+
+from graftwork.registry import plugins
+from graftwork.terminal import harmless
+
+_COLUMNS = ("name", "kind", "distribution", "version", "status")
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser("graftwork plugins", description="List the installed plugins.")
+    parser.add_argument("--json", action="store_true", help="print a JSON array")
+    if parser.parse_args(argv).json:
+        print(json.dumps([attrs.asdict(info) for info in plugins()], indent=2))
+        return
+    table = [_COLUMNS, *([getattr(info, name) for name in _COLUMNS] for info in plugins())]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        print(harmless("  ".join(map(str.ljust, cells, widths)).rstrip()))

@@ -1,0 +1,151 @@
+"""Checks and encodes every row before the first step, and then serves rows in a fixed order."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from math import ceil
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from graftwork.data import findings
+from graftwork.data.json_files import Unreadable
+from graftwork.data.report import Report
+from graftwork.data.sources import Source
+from graftwork.data.store import Store
+from graftwork.errors import DataError, DropRow
+from graftwork.records import Row
+
+Parser = Callable[[Row], list[Row]]
+
+
+def encoded(
+    source: Source, parse: Parser, report: Report, *, skip_bad_rows: bool, limit: int | None
+) -> Iterator[list[Row]]:
+    """What each kept row of a source becomes. `limit` bounds the rows kept from a stream."""
+    for place, value in source.read(report.remarks.append):
+        report.read += 1
+        with findings.collect() as found:
+            try:
+                rows = parse(Row(source.columns_of(value), place))
+                if not rows:
+                    raise DropRow("the algorithm made nothing of it")
+            except DropRow as drop:
+                report.drop(place, drop.reason, drop.needs)
+                rows = []
+            except DataError as error:
+                if isinstance(error, Unreadable):
+                    raise DataError(f"{place}: {error}") from None
+                if not skip_bad_rows:
+                    remedy = "Or set skip_bad_rows, to leave such rows out and list them."
+                    raise DataError(f"{place}: {error}\n{remedy}") from None
+                report.bad.add(f"{place}: {str(error).splitlines()[0]}")
+                rows = []
+        if rows:
+            report.keep(place, rows, found)
+            yield rows
+        # The second bound ends an endless stream of which nothing can be used.
+        if limit and (len(report.lengths) >= limit or report.read >= 100 * limit + 10_000):
+            report.remarks.append(f"only the first {report.read:,} rows of the stream are read")
+            break
+    if not report.read:
+        raise DataError(f"{source.name} has no rows. Check that it is the right one.")
+    if not report.lengths:
+        raise DataError("No row can be trained on.\n" + "\n".join(report.lines()))
+
+
+@attrs.frozen
+class Part:
+    """Rows of one source."""
+
+    store: Store
+    indices: NDArray[np.int64]
+    weight: float | None
+
+
+def load_part(
+    source: Source, kept: Iterable[list[Row]], report: Report, *, eval_fraction: float, seed: int
+) -> tuple[Part, Part]:
+    """Store a source's rows, and split them into those to train on and those held out."""
+    store, sizes = Store(), []
+    for rows in kept:
+        sizes.append(len(rows))
+        for row in rows:
+            store.append(row)
+    report.hold_out(eval_fraction)
+    held = np.zeros(len(sizes), bool)
+    held[np.random.default_rng([seed, 0]).permutation(len(sizes))[: report.held_out]] = True
+    held = np.repeat(held, sizes)  # what one row became stays on one side
+    return Part(store, np.flatnonzero(~held), source.weight), Part(
+        store, np.flatnonzero(held), None
+    )
+
+
+class Dataset:
+    """Rows in an order that depends on nothing but the seed, so any step can be found again."""
+
+    def __init__(self, parts: list[Part], *, shuffle: bool, seed: int) -> None:
+        self._parts, self._shuffle, self._seed = parts, shuffle, seed
+        self.quotas = [len(part.indices) for part in parts]
+        """How many rows of an epoch each part gives."""
+        if any(part.weight for part in parts):
+            weights = np.array([part.weight or 1.0 for part in parts])
+            bounds = np.rint(np.cumsum(weights) / weights.sum() * sum(self.quotas))
+            self.quotas = np.diff(bounds, prepend=0).astype(int).tolist()
+        self._cached: tuple[int, NDArray[np.int64]] | None = None
+
+    def __len__(self) -> int:
+        return sum(self.quotas)
+
+    def __iter__(self) -> Iterator[Row]:
+        """Each row once, in the order of the sources."""
+        return (part.store[int(index)] for part in self._parts for index in part.indices)
+
+    @property
+    def fingerprint(self) -> str:
+        prints = "".join(part.store.fingerprint for part in self._parts)
+        return hashlib.sha256(prints.encode()).hexdigest()
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(dict.fromkeys(name for part in self._parts for name in part.store.column_names))
+
+    def rows(self, start: int, stop: int) -> list[Row]:
+        """Part of the endless run of epochs."""
+        rows = []
+        for position in range(start, stop):
+            epoch, offset = divmod(position, len(self))
+            if self._cached is None or self._cached[0] != epoch:
+                self._cached = epoch, self._order(epoch)
+            part, index = self._cached[1][:, offset].tolist()
+            rows.append(self._parts[part].store[index])
+        return rows
+
+    def batch(self, number: int, size: int) -> list[Row]:
+        """Batch `number`, from 0. An epoch's last batch is short: no row is left out or repeated."""
+        epoch, index = divmod(number, ceil(len(self) / size))
+        start = epoch * len(self)
+        return self.rows(start + index * size, start + min((index + 1) * size, len(self)))
+
+    def _permutation(self, size: int, *key: int) -> NDArray[np.int64]:
+        if not self._shuffle:
+            return np.arange(size)
+        return np.random.default_rng([self._seed, *key]).permutation(size)
+
+    def _order(self, epoch: int) -> NDArray[np.int64]:
+        """[2, rows] The part and index of each row. A part repeats only once it is used up."""
+        drawn = []
+        for number, (part, quota) in enumerate(zip(self._parts, self.quotas, strict=True)):
+            first, offset = divmod(epoch * quota, len(part.indices))
+            passes = range(first, first + (offset + quota) // len(part.indices) + 1)
+            order = np.concatenate(
+                [self._permutation(len(part.indices), 1, number, p) for p in passes]
+            )
+            drawn.append(np.stack([np.full(quota, number), part.indices[order[offset:][:quota]]]))
+        rows = np.concatenate(drawn, axis=1)
+        if not self._shuffle and any(part.weight for part in self._parts):  # interleave evenly
+            progress = np.concatenate(
+                [(np.arange(quota) + 0.5) / max(quota, 1) for quota in self.quotas]
+            )
+            return rows[:, np.argsort(progress, kind="stable")]
+        return rows[:, self._permutation(len(self), 2, epoch)]

@@ -1,0 +1,126 @@
+"""Finds a dataset's files, and reads each by its extension."""
+
+import codecs
+import glob
+import gzip
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any, TextIO
+
+from graftwork.data.json_files import Found, lines, read_json
+from graftwork.data.limits import MAX_CHARACTERS
+from graftwork.data.tables import read_table
+from graftwork.errors import DataError
+
+EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".text", ".md")
+_SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
+_NOT_DATA = re.compile(r"[._~]|(readme|licen[cs]e|notice|dataset_infos?)\b", re.IGNORECASE)
+
+
+def extension(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def find_files(name: str, split: str | None, remark: Callable[[str], None]) -> list[Path]:
+    """The file, the files that match the pattern, or the folder's files of that split."""
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
+        files = sorted(match for match in matches if not match.is_dir())
+        if not files:
+            raise DataError(f"There is no file {name} (looked in {Path.cwd()}). Check the path.")
+        if split is not None:
+            raise DataError(f'{name} has no split "{split}": files have none. Leave the split out.')
+        return files
+
+    words = {
+        file: set(re.split(r"[^a-z]+", str(file.relative_to(path)).lower()))
+        for file in sorted(path.rglob("*"))
+        if file.is_file() and not any(map(_NOT_DATA.match, file.relative_to(path).parts))
+    }
+    files = [file for file in words if extension(file) in EXTENSIONS]
+    # A folder that holds train.jsonl and test.jsonl must not be trained on whole.
+    if split is not None or any("train" in words[file] for file in files):
+        files = [file for file in files if (split or "train").lower() in words[file]]
+    elif len({frozenset(words[file] & _SPLITS) for file in files}) > 1:
+        remark("no file is named as the train split, so all are read")
+    if not files:
+        wanted = f'named for the split "{split}"' if split else f"ending in {', '.join(EXTENSIONS)}"
+        raise DataError(f"The folder {name} holds no file {wanted}. Check the path.")
+    if others := [file.name for file in words if file not in files]:
+        remark(f"{len(others)} of its files are not read, such as {others[0]}")
+    return files
+
+
+def read_file(
+    path: Path,
+    *,
+    encoding: str,
+    sample_by: str,
+    wanted: Collection[str],
+    remark: Callable[[str], None],
+) -> Iterator[tuple[str, Any]]:
+    """Each row's place, and its columns or the `DataError` that stands for it."""
+    suffix = extension(path)
+    if suffix not in EXTENSIONS:
+        raise DataError(
+            f"{path} is not a kind of file that can be read.\n"
+            f"Save it as one of {', '.join(EXTENSIONS)}, gzipped or not."
+        )
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        if suffix == ".parquet":
+            from graftwork.data.arrow import read_parquet
+
+            with opener(path, "rb") as binary:
+                for number, row in enumerate(read_parquet(binary), 1):
+                    yield f"{path}, row {number}", row
+            return
+        is_utf8 = codecs.lookup(encoding).name == "utf-8"
+        with opener(path, "rt", encoding="utf-8-sig" if is_utf8 else encoding) as file:
+            if "\0" in file.read(64):  # UTF-16 without a mark is valid UTF-8, and all wrong
+                raise UnicodeError("it holds null characters")
+            file.seek(0)
+            if suffix in (".csv", ".tsv"):
+                found = read_table(file, "\t" if suffix == ".tsv" else ",", wanted, remark)
+            elif "json" in suffix:
+                found = read_json(file)
+            else:
+                found = _read_text(file, sample_by)
+            for line, row in found:
+                yield f"{path}, line {line}", row
+    except UnicodeError as error:
+        raise DataError(
+            f"{path} is not {encoding} text ({getattr(error, 'reason', error)}).\n"
+            "Save it as UTF-8, or name what it is with the `encoding` option, such as "
+            "--encoding cp1252 or --encoding utf-16."
+        ) from error
+    except (OSError, EOFError, zlib.error, ValueError) as error:
+        raise DataError(
+            f"{path} cannot be read: {error}\nIs it whole, and a {suffix} file?"
+        ) from error
+
+
+def _read_text(file: TextIO, sample_by: str) -> Found:
+    if sample_by == "document":
+        yield 1, {"text": file.read(MAX_CHARACTERS + 1)}
+        return
+
+    def is_blank(numbered: tuple[int, str | DataError]) -> bool:
+        return isinstance(numbered[1], str) and not numbered[1].strip()
+
+    for blank, run in groupby(enumerate(lines(file), 1), is_blank):
+        first, parts, size = 0, [], 0
+        for number, line in () if blank else run:
+            if isinstance(line, DataError):
+                yield number, line
+            elif sample_by == "line":
+                yield number, {"text": line.removesuffix("\n")}
+            elif size <= MAX_CHARACTERS:  # past it, the row is refused whatever else it holds
+                first, size = first or number, size + len(line)
+                parts.append(line)
+        if parts:
+            yield first, {"text": "".join(parts).removesuffix("\n")}

@@ -1,0 +1,58 @@
+"""How large and how deep a row may be. All are far above real data."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from graftwork.errors import DataError
+
+MAX_CHARACTERS = 10_000_000
+MAX_DEPTH = 64
+MAX_MESSAGES = 2_000
+
+TOO_LARGE = (
+    f"the row is longer than the limit of {MAX_CHARACTERS:,} characters.\n"
+    "Split it into several rows, or look for a quote or bracket that is never closed."
+)
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels.\nFlatten it."
+
+
+def check_size(value: Any) -> None:
+    level, size = [value], 0
+    for _ in range(MAX_DEPTH + 1):
+        inner: list[Any] = []
+        for item in level:
+            if isinstance(item, str):
+                size += len(item)
+            elif isinstance(item, list | tuple):
+                inner += item
+            elif isinstance(item, Mapping):
+                inner += item.values()
+            if size + len(inner) > MAX_CHARACTERS:
+                raise DataError(TOO_LARGE)
+        if not inner:
+            return
+        level, size = inner, size + len(inner)
+    raise DataError(TOO_DEEP)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two equal keys, `json` would keep the last in silence."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        repeated = next(key for key, value in pairs if value is not fields.pop(key, fields))
+        raise ValueError(f'the key "{repeated}" appears twice in one object')
+    return fields
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+def parse_json(text: str) -> Any:
+    try:
+        value = DECODER.decode(text)
+    except RecursionError as error:
+        raise DataError(TOO_DEEP) from error
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        check_size(value)
+    return value

@@ -1,0 +1,172 @@
+"""Conversations in every common spelling, as the messages that chat templates expect."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from graftwork.data import findings
+from graftwork.data.limits import MAX_MESSAGES, parse_json
+from graftwork.errors import DataError
+
+Message = dict[str, Any]
+
+_ROLES = {
+    spelling: role
+    for role, spellings in {
+        "system": "system developer",
+        "user": "user human",
+        "assistant": "assistant gpt chatgpt model bot",
+        "tool": "tool observation function function_response tool_response ipython",
+        "call": "function_call tool_call",  # ShareGPT: a turn whose text is the call, as JSON
+    }.items()
+    for spelling in spellings.split()
+}
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_WEIGHT = ("weight", "train", "loss")
+_CONSUMED = {"role", "from", "content", "value", "tool_calls", "function_call"}
+
+
+def kind(value: Any) -> str:
+    """A value's type, as someone who wrote JSON would name it."""
+    names = {type(None): "null", dict: "an object", list: "a list", str: "text", bool: "a boolean"}
+    if value != value:
+        return "NaN"
+    return "a number" if type(value) in (int, float) else names.get(type(value), repr(type(value)))
+
+
+def is_conversation(value: Any) -> bool:
+    """Whether a value is a message or a list of messages, rather than some other structure."""
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
+
+
+def decoded(value: Any, what: str) -> Any:
+    """A structure that may have been stored as JSON text."""
+    try:
+        return parse_json(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise DataError(f"{what} is not valid JSON ({error}).\nCorrect it.") from error
+
+
+def read_messages(value: Any, field: str) -> list[Message]:
+    value = decoded(value, f'"{field}" is text, and')
+    value = [value] if isinstance(value, Mapping) else value
+    if not isinstance(value, list | tuple) or not value:
+        found = "empty" if isinstance(value, list | tuple) else kind(value)
+        raise DataError(
+            f'"{field}" is {found}.\nGive a list such as [{{"role": "user", "content": "Hi"}}].'
+        )
+    if len(value) > MAX_MESSAGES:
+        raise DataError(
+            f'"{field}" has {len(value):,} messages, and the limit is {MAX_MESSAGES:,}.\n'
+            "Split the conversation."
+        )
+    messages: list[Message] = []
+    for number, given in enumerate(value, 1):
+        message, is_call = _message(given, f'message {number} of "{field}"')
+        previous = messages[-1] if messages else {}
+        if is_call and previous.get("role") == "assistant":  # text, then calls, make one turn
+            previous["tool_calls"] = previous.get("tool_calls", []) + message["tool_calls"]
+        else:
+            messages.append(message)
+    return messages
+
+
+def _message(given: Any, where: str) -> tuple[Message, bool]:
+    if not isinstance(given, Mapping):
+        raise DataError(f'{where} is {kind(given)}.\nGive an object with "role" and "content".')
+    fields = {str(key).strip().lower(): value for key, value in given.items()}
+    has_content = "content" in fields or "value" in fields
+    fields = {key: value for key, value in fields.items() if value is not None}
+    spelling = fields.get("role", fields.get("from"))
+    role = _ROLES.get(str(spelling).strip().lower())
+    if role is None:
+        problem = "has no role" if spelling is None else f'has the role "{spelling}"'
+        raise DataError(f"{where} {problem}.\nKnown roles are system, user, assistant and tool.")
+
+    content = fields.get("content", fields.get("value"))
+    calls = decoded(content if role == "call" else fields.get("tool_calls", []), f"{where}: a call")
+    calls = list(calls) if isinstance(calls, list | tuple) else [calls]
+    if "function_call" in fields:
+        calls.append(decoded(fields["function_call"], f"{where}: function_call"))
+    reasoning = next((fields[key] for key in _REASONING if fields.get(key)), None)
+    if content is None and not calls and not reasoning:
+        problem = "has null content" if has_content else 'has no "content"'
+        raise DataError(f"{where} {problem}, and no tool call.\nGive it its text, or remove it.")
+    if calls and role not in ("assistant", "call"):
+        raise DataError(f"{where} is from the {role}, but calls a tool.\nOnly the assistant can.")
+
+    message = {k: v for k, v in fields.items() if k not in (*_CONSUMED, *_REASONING, *_WEIGHT)}
+    message["role"] = "assistant" if role == "call" else role
+    message["content"] = "" if role == "call" else _content(content, role, where)
+    if calls:
+        message["tool_calls"] = [_call(c, f"{where}, call {n}") for n, c in enumerate(calls, 1)]
+    if reasoning:  # templates differ in which name they read
+        message["reasoning_content"] = message["thinking"] = _content(reasoning, role, where)
+    for key in _WEIGHT:
+        if fields.get(key, 1) not in (0, 1):
+            raise DataError(
+                f'{where} has the "{key}" {fields[key]!r}.\nUse 1 to train on it, or 0 not to.'
+            )
+        if fields.get(key) == 0:
+            message["weight"] = 0
+    return message, role == "call"
+
+
+def _content(content: Any, role: str, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    is_list = isinstance(content, list | tuple)
+    if is_list and all(isinstance(part, Mapping) and "type" in part for part in content):
+        others = [p["type"] for p in content if not isinstance(p.get("text"), str)]
+        if not others:
+            return "".join(part["text"] for part in content)
+        if role != "tool" or any(str(t).startswith(("image", "audio", "video")) for t in others):
+            raise DataError(
+                f'{where} has a part of type "{others[0]}", and only text can be trained on.\n'
+                "Remove the part or the row."
+            )
+    if role == "tool" or kind(content) == "a number":
+        return as_json(content, where)
+    raise DataError(f"the content of {where} is {kind(content)}.\nGive text, or text parts.")
+
+
+def as_json(value: Any, what: str) -> str:
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{what} is {kind(value)}, which is not text.\nGive text.") from error
+    findings.note("a value that is not text is trained as JSON text")
+    return text
+
+
+def _call(call: Any, where: str) -> Message:
+    function = (call.get("function") or call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise DataError(f'{where} names no function.\nGive {{"name": ..., "arguments": {{...}}}}.')
+    # The OpenAI API stores arguments as JSON text, which a template would quote a second time.
+    arguments = function.get("arguments", function.get("parameters")) or {}
+    arguments = decoded(arguments, f'{where}: "arguments"')
+    if not isinstance(arguments, Mapping):
+        raise DataError(f'{where}: "arguments" is {kind(arguments)}.\nGive an object.')
+    identity = {"id": call["id"]} if call.get("id") is not None else {}
+    function = {"name": function["name"], "arguments": dict(arguments)}
+    return {**identity, "type": "function", "function": function}
+
+
+def read_tools(value: Any, field: str) -> list[Any]:
+    """Tool schemas in the OpenAI form, from that form, bare schemas or JSON text."""
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return []
+    value = decoded(value, f'"{field}"')
+    tools = []
+    for number, given in enumerate(value if isinstance(value, list | tuple) else [value], 1):
+        tool = decoded(given, f'tool {number} of "{field}"')
+        schema = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if not isinstance(schema, Mapping) or "name" not in schema:
+            raise DataError(
+                f'tool {number} of "{field}" has no name.\n'
+                'Give a schema with "name", "description" and "parameters".'
+            )
+        tools.append({"type": "function", "function": dict(schema)})
+    return tools

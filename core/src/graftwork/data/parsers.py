@@ -1,0 +1,94 @@
+"""Ready-made values for `Algorithm.rows`."""
+
+from typing import Any
+
+from graftwork.data import findings
+from graftwork.data.encoder import Encoder
+from graftwork.data.messages import decoded
+from graftwork.data.shapes import first_of, missing
+from graftwork.errors import DataError, DropRow
+from graftwork.records import Row, Sequence
+
+_WORDS = {"true": True, "false": False}
+_LABELS = {**_WORDS, "1": True, "0": False, "1.0": True, "0.0": False, "yes": True, "no": False}
+
+
+def supervised_rows(
+    row: Row, encoder: Encoder, options: Any = None, *, train_prompt: bool = False
+) -> list[Row]:
+    """Demonstrations. Long raw text becomes several rows."""
+    label = row.columns.get("label")
+    is_answer = label is row.columns.get("completion")  # as under `columns completion=label`
+    if first_of(row.columns, "completion") and not is_answer:
+        if _WORDS.get(str(label).strip().lower()) is False:
+            raise DropRow('"label" is false, so the answer is not one to imitate')
+    sequences = encoder.completion(row, train_prompt=train_prompt)
+    if findings.current().shape != "text" or len(sequences) == 1:
+        return [row.with_sequences(sequences)]
+    text = row.columns["text"]  # each piece would otherwise carry a copy of all of it
+    columns = {name: value for name, value in row.columns.items() if value is not text}
+    return [Row(columns, row.place, [sequence]) for sequence in sequences]
+
+
+def preference_rows(row: Row, encoder: Encoder, options: Any = None) -> list[Row]:
+    """Pairs: `row.sequences` is the chosen and then the rejected sequence."""
+    return [row.with_sequences(encoder.pair(row))]
+
+
+def prompt_rows(row: Row, encoder: Encoder, options: Any = None) -> list[Row]:
+    """Tasks for an online run."""
+    return [encoder.prompt(row)]
+
+
+def unpaired_rows(row: Row, encoder: Encoder, options: Any = None) -> list[Row]:
+    """Single answers with a boolean "label". A pair becomes one row of each label."""
+    if first_of(row.columns, "chosen", "chosen_ids"):
+        return [
+            Row({**row.columns, "label": label}, row.place, [sequence])
+            for label, sequence in zip((True, False), encoder.pair(row), strict=True)
+        ]
+    if not first_of(row.columns, "label"):
+        wanted = '"prompt", "completion" and "label", or "chosen" and "rejected"'
+        raise missing(row.columns, wanted, "completion=answer label=is_correct")
+    label = _label(row.columns["label"], '"label"')
+    return [Row({**row.columns, "label": label}, row.place, encoder.completion(row))]
+
+
+def stepwise_rows(
+    row: Row, encoder: Encoder, options: Any = None, *, separator: str = "\n"
+) -> list[Row]:
+    """A "prompt", its steps in "completions", and their "labels"; null leaves a step unlabelled.
+
+    The trained tokens are the last of each labelled step, separator included, with the extra "label".
+    """
+    if not (first_of(row.columns, "completions") and first_of(row.columns, "labels")):
+        wanted = '"prompt", "completions" and "labels"'
+        raise missing(row.columns, wanted, "prompt=question completions=steps")
+    steps, labels = (decoded(row.columns[name], f'"{name}"') for name in ("completions", "labels"))
+    if not isinstance(steps, list | tuple) or not all(isinstance(s, str) and s for s in steps):
+        raise DataError('"completions" is not a list of texts.\nGive the text of each step.')
+    if not isinstance(labels, list | tuple) or len(labels) != len(steps):
+        raise DataError(f'"labels" does not have {len(steps)} values.\nGive one for each step.')
+
+    ids, ends = encoder.prompt(row).sequences[0].ids, {}
+    findings.current().shape = findings.current().shape.replace(",", " + completions + labels,", 1)
+    for number, (step, label) in enumerate(zip(steps, labels, strict=True), 1):
+        ids += encoder.encode(step + separator)
+        if label is not None:
+            ends[len(ids) - 1] = _label(label, f'label {number} of "labels"')
+    if not ends:
+        raise DropRow("no step has a label")
+    kept = {end: label for end, label in ends.items() if end < (encoder.max_length or len(ids))}
+    if not kept:
+        raise DropRow("the first labelled step ends after max_length", needs=max(ends) + 1)
+    findings.current().cut_tokens += max(ends) - max(kept)
+    length = max(kept) + 1
+    trained = [index in kept for index in range(length)]
+    return [row.with_sequences([Sequence(ids[:length], trained, extras={"label": kept.values()})])]
+
+
+def _label(value: Any, what: str) -> bool:
+    label = _LABELS.get(str(value).strip().lower())
+    if label is None:
+        raise DataError(f"{what} is {value!r}.\nUse true or false.")
+    return label

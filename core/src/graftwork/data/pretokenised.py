@@ -1,0 +1,56 @@
+"""Rows that already hold token ids. They are checked, and otherwise taken as they are."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from graftwork.data import findings
+from graftwork.data.messages import decoded
+from graftwork.data.shapes import first_of
+from graftwork.errors import DataError
+from graftwork.records import Sequence
+
+_IGNORED = -100
+
+
+def integers(columns: Mapping[str, Any], name: str) -> tuple[int, ...]:
+    value = decoded(columns[name], f'"{name}"')
+    if not isinstance(value, list | tuple) or not all(isinstance(item, int) for item in value):
+        raise DataError(f'"{name}" is not a list of whole numbers.\nGive one, such as [1, 5, 9].')
+    return tuple(value)
+
+
+def read_sequence(columns: Mapping[str, Any], *, train_prompt: bool) -> Sequence:
+    """`input_ids`, trained wherever none of its masks says otherwise."""
+    findings.current().shape = "input_ids, pre-tokenised"
+    ids = integers(columns, "input_ids")
+    masks = {}
+    for name in ("attention_mask", "labels", "completion_mask", "assistant_masks"):
+        if not first_of(columns, name):
+            continue
+        values = integers(columns, name)
+        if len(values) != len(ids):
+            raise DataError(
+                f'"{name}" has {len(values)} values for {len(ids)} "input_ids".\nGive one for each.'
+            )
+        if name == "labels":
+            if any(
+                label not in (token, _IGNORED) for token, label in zip(ids, values, strict=True)
+            ):
+                raise DataError(
+                    '"labels" differs from "input_ids".\n'
+                    "Give each token's own id, not shifted, or -100 to leave it untrained."
+                )
+            masks[name] = [label != _IGNORED for label in values]
+        elif set(values) <= {0, 1}:
+            masks[name] = [bool(value) for value in values]
+        else:
+            raise DataError(f'"{name}" holds values other than 0 and 1.\nUse only those.')
+    real = [
+        i for i in range(len(ids)) if "attention_mask" not in masks or masks["attention_mask"][i]
+    ]
+    if not real:
+        raise DataError('"input_ids" is empty.\nFill it in, or remove the row.')
+    if train_prompt:
+        masks = {name: mask for name, mask in masks.items() if name == "labels"}
+    trained = [i != real[0] and all(mask[i] for mask in masks.values()) for i in real]
+    return Sequence([ids[i] for i in real], trained)

@@ -1,0 +1,123 @@
+"""Counts what happened to every row, for the terminal and for run.json."""
+
+from array import array
+from collections import Counter
+from math import ceil
+from typing import Any
+
+import attrs
+import numpy as np
+
+from graftwork.data.findings import Findings
+from graftwork.errors import DataError
+from graftwork.records import Row
+
+LISTED = 1000
+"""How many places are kept for each reason."""
+
+
+@attrs.define
+class Tally:
+    count: int = 0
+    places: list[str] = attrs.field(factory=list)
+
+    def add(self, place: str) -> None:
+        self.count += 1
+        if len(self.places) < LISTED:
+            self.places.append(place)
+
+    def line(self, what: str) -> str:
+        more = f"; and {self.count - 3:,} more" if self.count > 3 else ""
+        return f"{self.count:,} {what} ({'; '.join(self.places[:3])}{more})"
+
+
+@attrs.define
+class Report:
+    """About one source. Its counts are of rows as the source has them."""
+
+    name: str
+    read: int = 0
+    held_out: int = 0
+    shapes: Counter[str] = attrs.field(factory=Counter)
+    lengths: "array[int]" = attrs.field(factory=lambda: array("q"))
+    trained_tokens: int = 0
+    cut: Tally = attrs.field(factory=Tally)
+    cut_tokens: int = 0
+    dropped: dict[str, Tally] = attrs.field(factory=dict)
+    bad: Tally = attrs.field(factory=Tally)
+    """Here each place is followed by what is wrong there."""
+    notes: dict[str, Tally] = attrs.field(factory=dict)
+    remarks: list[str] = attrs.field(factory=list)
+    """About files, not rows."""
+    needs: int = 0
+    """The `max_length` that would have saved the rows dropped for their length."""
+    share: float | None = None
+    """Of the rows of an epoch, if sources are mixed by weight."""
+
+    def keep(self, place: str, rows: list[Row], found: Findings) -> None:
+        sequences = [sequence for row in rows for sequence in row.sequences]
+        self.shapes[found.shape] += 1
+        self.lengths.append(max((len(sequence.ids) for sequence in sequences), default=0))
+        self.trained_tokens += sum(sequence.num_trained for sequence in sequences)
+        if found.cut_tokens:
+            self.cut.add(place)
+            self.cut_tokens += found.cut_tokens
+        for note in found.notes:
+            self.notes.setdefault(note, Tally()).add(place)
+
+    def drop(self, place: str, reason: str, needs: int | None) -> None:
+        self.dropped.setdefault(reason, Tally()).add(place)
+        self.needs = max(self.needs, needs or 0)
+
+    def hold_out(self, fraction: float) -> None:
+        self.held_out = ceil(round(fraction * len(self.lengths), 9))
+        if self.held_out >= len(self.lengths):
+            raise DataError(
+                f"eval_fraction {fraction} leaves none of the {len(self.lengths)} rows of "
+                f"{self.name} to train on. Lower it, or add rows."
+            )
+
+    def percentiles(self) -> dict[str, int]:
+        names = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+        values = np.percentile(self.lengths or [0], list(names.values()), method="inverted_cdf")
+        return dict(zip(names, map(int, values), strict=True))
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "rows_read": self.read,
+            "rows_kept": len(self.lengths),
+            "rows_held_out": self.held_out,
+            "share": self.share,
+            "shapes": dict(self.shapes),
+            "lengths": self.percentiles(),
+            "trained_tokens": self.trained_tokens,
+            "cut": {**attrs.asdict(self.cut), "tokens": self.cut_tokens},
+            "dropped": {reason: attrs.asdict(tally) for reason, tally in self.dropped.items()},
+            "bad": attrs.asdict(self.bad),
+            "notes": {note: attrs.asdict(tally) for note, tally in self.notes.items()},
+            "remarks": self.remarks,
+        }
+
+    def lines(self) -> list[str]:
+        dropped = sum(tally.count for tally in self.dropped.values())
+        counts = f"{len(self.lengths):,} kept, {self.cut.count:,} cut, {dropped:,} dropped"
+        counts += f", {self.bad.count:,} bad" if self.bad.count else ""
+        counts += f", {self.held_out:,} held out" if self.held_out else ""
+        counts += f"; {self.share:.0%} of each epoch" if self.share is not None else ""
+        details = [f"shape: {shape} ({count:,})" for shape, count in self.shapes.items()]
+        if self.lengths:
+            lengths = ", ".join(f"{name} {value:,}" for name, value in self.percentiles().items())
+            trained = f"; {self.trained_tokens:,} trained in all" if self.trained_tokens else ""
+            details.append(f"tokens: {lengths}{trained}")
+        if self.cut.count:
+            details.append(self.cut.line(f"cut at max_length, losing {self.cut_tokens:,} tokens"))
+        details += [tally.line(f"dropped: {reason}") for reason, tally in self.dropped.items()]
+        if self.needs:
+            details.append(f"A max_length of {self.needs} would keep those dropped for length.")
+        details += [f"skipped {place}" for place in self.bad.places[:20]]
+        if self.bad.count > 20:
+            details.append(f"skipped {self.bad.count - 20:,} more")
+        details += [tally.line(f"noted: {note}") for note, tally in self.notes.items()]
+        head = f"{self.name}: {self.read:,} rows read, {counts}"
+        return [head, *(f"  {line}" for line in details + self.remarks[:20])]

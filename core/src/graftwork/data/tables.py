@@ -1,0 +1,133 @@
+"""Reads CSV and TSV as spreadsheets save them and people type them. Every cell stays text."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, TextIO
+
+import attrs
+
+from graftwork.data.columns import fold
+from graftwork.data.json_files import Found, Unreadable, lines
+from graftwork.data.limits import MAX_CHARACTERS, TOO_LARGE, parse_json
+from graftwork.data.messages import is_conversation
+from graftwork.errors import DataError
+
+_PREAMBLE = 50
+"""The header is looked for in this many lines."""
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
+_QUOTING = 'Put a cell that holds the separator, a line break or a " in quotes, and double each ".'
+
+
+@attrs.frozen
+class _Header:
+    line: int
+    names: list[str]
+    delimiter: str
+    spaced: bool
+    """Typed as `a, b`: the space belongs to the separator, not to the cell."""
+
+
+def _find_header(sample: list[str], delimiters: str, wanted: Collection[str]) -> _Header | None:
+    """The first line that names the most wanted columns; failing that, the first full line."""
+    candidates = []
+    for delimiter in delimiters:
+        rows = [
+            next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            for line in sample
+        ]
+        widths = Counter(sum(map(bool, map(str.strip, row))) for row in rows if any(row))
+        usual = max(widths, key=lambda width: (widths[width], width), default=0)
+        for number, row in enumerate(rows, 1):
+            filled = [fold(name) for name in row if name.strip()]
+            known = len(set(filled) & set(wanted))
+            if (
+                filled
+                and (known or len(filled) >= usual)
+                and not sample[number - 1].startswith("sep=")
+            ):
+                parts = sample[number - 1].rstrip().rstrip(delimiter).split(delimiter)[1:]
+                spaced = bool(parts) and all(part.startswith(" ") for part in parts)
+                header = _Header(number, [name.strip() for name in row], delimiter, spaced)
+                full = len(filled) >= usual
+                candidates.append(
+                    (
+                        (
+                            known > 0,
+                            full and known > 0,
+                            -number if known else usual,
+                            known,
+                            len(filled),
+                        ),
+                        header,
+                    )
+                )
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+
+def _whole_lines(file: TextIO) -> Iterator[str]:
+    for line in lines(file):
+        if isinstance(line, DataError):
+            raise csv.Error("field limit")
+        yield line
+
+
+def read_table(
+    file: TextIO, delimiter: str, wanted: Collection[str], remark: Callable[[str], None]
+) -> Found:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    source, line = _whole_lines(file), 1
+    try:
+        sample = list(islice(source, _PREAMBLE))
+        header = _find_header(sample, delimiter + ",;\t|".replace(delimiter, ""), wanted)
+        if header is None:
+            return
+        above = [text for text in sample[: header.line - 1] if text.strip(",;\t \n")]
+        if above and not above[-1].startswith("sep="):
+            remark(f"line {header.line} is the header, and the text above it is not data")
+        named = Counter(fold(name) for name in header.names if name)
+        if repeated := [name for name, count in named.items() if count > 1]:
+            yield header.line, Unreadable(f'two columns are named "{repeated[0]}".\nRename one.')
+        reader = csv.reader(
+            chain(sample[header.line :], source),
+            delimiter=header.delimiter,
+            skipinitialspace=header.spaced,
+            strict=True,
+        )
+        line = header.line + 1
+        for cells in reader:
+            if [cell.strip().lstrip("\ufeff") for cell in cells] == header.names:
+                remark(f"line {line} repeats the header, and is not data")
+            elif any(cell.strip() for cell in cells):
+                yield line, _row(header.names, cells)
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        problem = f"its quotes do not match ({error}).\n{_QUOTING}"
+        yield line, Unreadable(TOO_LARGE if "field limit" in str(error) else problem)
+
+
+def _row(names: list[str], cells: list[str]) -> dict[str, Any] | DataError:
+    width = max(index for index, name in enumerate(names, 1) if name)
+    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+        return DataError(f"the row has {len(cells)} cells under a header of {width}.\n{_QUOTING}")
+    try:
+        return dict(_cells((n, c) for n, c in zip(names, cells, strict=False) if n))
+    except DataError as error:
+        return error
+
+
+def _cells(cells: Iterable[tuple[str, str]]) -> Iterator[tuple[str, Any]]:
+    """A cell can hold messages only as JSON; any other cell is the text that it is."""
+    for name, cell in cells:
+        value: Any = cell
+        if _MESSAGES.match(cell):
+            try:
+                value = parse_json(cell)
+            except ValueError as error:
+                raise DataError(
+                    f'"{name}" looks like messages, but is not valid JSON ({error}).\n'
+                    "Write it as JSON, with double quotes."
+                ) from error
+        yield name, value if is_conversation(value) else cell

@@ -1,0 +1,150 @@
+"""Renders conversations with an unmodified chat template, and notices what it leaves out."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+from graftwork.data import findings
+from graftwork.data.messages import Message
+from graftwork.errors import DataError, ModelError
+
+_MARK = "Zq7Mark"  # text that no template writes by itself
+_REMEDY = "Use a model whose template supports it, or give one with chat_template_path."
+
+
+class Template:
+    def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self._kwargs = dict(kwargs)
+
+    def render(self, messages: list[Message], kwargs: Mapping[str, Any], **switches: bool) -> str:
+        if not self._tokenizer.chat_template:
+            raise ModelError(
+                "The rows are conversations, but the tokenizer has no chat template.\n"
+                "Give one with chat_template_path, or train on plain text."
+            )
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, **{**self._kwargs, **kwargs, **switches}
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise DataError(
+                f"the chat template refused the conversation: {error}\n"
+                "Change the messages to suit it, or give another with chat_template_path."
+            ) from error
+        return text
+
+    def prompt(self, messages: list[Message], kwargs: Mapping[str, Any]) -> str:
+        """What the model reads before it answers. A last assistant message is continued."""
+        if messages[-1]["role"] == "assistant":
+            return self.render(messages, kwargs, continue_final_message=True)
+        return self.render(messages, kwargs, add_generation_prompt=True)
+
+    def turn(
+        self, history: list[Message], answer: Message, kwargs: Mapping[str, Any]
+    ) -> tuple[str, str]:
+        """The text that comes before an answer at inference, and the text of the answer.
+
+        Each turn is rendered as the last, because templates may rewrite the turns before that.
+        """
+        prompt = self.render(history, kwargs, add_generation_prompt=True)
+        whole = self.render([*history, answer], kwargs)
+        if not whole.startswith(prompt):
+            # The generation prompt opens something, such as a think block, that this turn lacks.
+            # The answer then starts where the prompt and any other answer would part.
+            other = self.render([*history, {"role": "assistant", "content": _MARK}], kwargs)
+            shared = commonprefix([prompt, whole, other])
+            if len(shared) >= len(commonprefix([prompt, self.render(history, kwargs)])):
+                prompt = shared
+            else:
+                prompt, whole = self._rewritten(history, answer, kwargs, prompt, whole, other)
+            findings.note("the template writes this answer after another prompt than at inference")
+        self._check_answer(answer, prompt, whole)
+        return prompt, whole[len(prompt) :]
+
+    def _rewritten(
+        self,
+        history: list[Message],
+        answer: Message,
+        kwargs: Mapping[str, Any],
+        prompt: str,
+        whole: str,
+        other: str,
+    ) -> tuple[str, str]:
+        """For a template that changes earlier turns once the answer is there."""
+        opening = prompt[len(commonprefix([prompt, self.render(history, kwargs)])) :]
+        if opening.strip() and opening in whole:
+            return prompt, prompt + whole[whole.rindex(opening) + len(opening) :]
+        if _MARK in other and whole.startswith(other[: other.rindex(_MARK)]):
+            return prompt, prompt + whole[other.rindex(_MARK) :]
+        raise DataError(
+            "the chat template rewrites the conversation so that its answer cannot be found.\n"
+            "Give another with chat_template_path."
+        )
+
+    def _check_answer(self, answer: Message, prompt: str, whole: str) -> None:
+        written = whole[len(prompt) :]
+        thought, closed, text = answer["content"].rpartition("</think>")
+        thought = answer.get("reasoning_content") or thought.replace("<think>", "")
+        if thought.strip() not in written:
+            findings.note("the chat template drops the reasoning of an answer")
+        calls = answer.get("tool_calls", [])
+        for name in {call["function"]["name"] for call in calls}:
+            if written.count(name) < sum(call["function"]["name"] == name for call in calls):
+                raise DataError(f'the chat template drops the call to "{name}".\n{_REMEDY}')
+        if text.strip() not in written:
+            what = "text beside a tool call" if calls else "the text of an answer"
+            if calls or not closed:
+                self._refuse_if_dropped(what, answer)
+
+    def _refuse_if_dropped(self, what: str, message: Message) -> None:
+        """The text is not there as written, but a template may have only escaped or trimmed it."""
+        if not self._keeps([{**message, "content": _MARK}]):
+            raise DataError(f"the chat template drops {what}.\n{_REMEDY}")
+
+    def check_context(self, messages: list[Message], kwargs: Mapping[str, Any]) -> None:
+        """Refuse a conversation whose tools, calls, results or system message would vanish."""
+        needs = {
+            "the tool schemas": bool(kwargs.get("tools")),
+            "tool calls": any("tool_calls" in message for message in messages),
+            "tool results": any(message["role"] == "tool" for message in messages),
+            "the system message": messages[0]["role"] == "system",
+        }
+        for what, needed in needs.items():
+            if needed and what in self._dropped:
+                raise DataError(f"the chat template drops {what}.\n{_REMEDY}")
+
+    def _keeps(self, messages: list[Message], first: bool = False, **kwargs: Any) -> bool:
+        user = {"role": "user", "content": "Hello"}
+        try:
+            return _MARK in self.render([*messages, user] if first else [user, *messages], kwargs)
+        except DataError:  # it will refuse the row itself in its own words, if it refuses that too
+            return True
+
+    @cached_property
+    def _dropped(self) -> set[str]:
+        def call(name: str) -> Message:
+            function = {"name": name, "arguments": {"x": "y"}}
+            calls = [{"id": "call00001", "type": "function", "function": function}]
+            return {"role": "assistant", "content": "", "tool_calls": calls}
+
+        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
+        schema = {"name": _MARK, "description": "Does it.", "parameters": parameters}
+        result = {"role": "tool", "name": "act", "tool_call_id": "call00001", "content": _MARK}
+        kept = {
+            "the tool schemas": self._keeps([], tools=[{"type": "function", "function": schema}]),
+            "tool calls": self._keeps([call(_MARK)]),
+            "tool results": self._keeps([call("act"), result]),
+            "the system message": self._keeps([{"role": "system", "content": _MARK}], first=True),
+        }
+        return {what for what, is_kept in kept.items() if not is_kept}
+
+    def ending(self) -> str:
+        """What the template writes after the text of an answer."""
+        exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
+        try:
+            _, found, ending = self.render(exchange, {}).rpartition(_MARK)
+        except (DataError, ModelError):
+            return ""
+        return ending if found else ""

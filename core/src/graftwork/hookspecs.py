@@ -1,0 +1,116 @@
+"""The hooks through which a plugin takes part in a run.
+
+    offline   rows ---------------------------> collate -> the core scores -> loss -> step
+    online    task -> rollout -> reward -> Buffer -^
+
+An implementation is marked with `@graftwork.hookimpl` and names only the arguments it needs.
+Besides those listed below, every hook may ask for:
+
+- `options`: the plugin's own options;
+- `settings`: the run's core options by name, read-only;
+- `state`: a dict of the plugin's own that lasts for the run. Only `graftwork_setup` and
+  `graftwork_before_step` may write to it;
+- `encoder`: the `Encoder` that turns text and messages into tokens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+import pluggy
+
+if TYPE_CHECKING:
+    from graftwork.batch import Batch
+    from graftwork.records import Example, Group, Rollout, Row, Sequence, Step, Task, Turn
+    from graftwork.scores import ModelScores, Scores
+    from graftwork.terms import Loss
+
+hookspec = pluggy.HookspecMarker("graftwork")
+hookimpl = pluggy.HookimplMarker("graftwork")
+
+
+class Policy(Protocol):
+    """The model being trained, as a rollout sees it."""
+
+    async def sample(self, context_ids: Iterable[int], *, max_tokens: int | None = None) -> Turn:
+        """Continue the context up to a stop token or `max_tokens` (`max_completion_length`).
+
+        Calls that are awaited at the same time share one batch.
+        """
+
+
+class Score(Protocol):
+    """Scores sequences with one of the run's models, as it is now and without gradients."""
+
+    def __call__(self, sequences: Iterable[Sequence], model: str = "policy") -> ModelScores:
+        """Flat scores for the trained tokens of all the sequences, in order."""
+
+
+@hookspec
+async def graftwork_rollout(
+    task: Task, policy: Policy, step: Step, options: Any, settings: Any, state: Any, encoder: Any
+) -> list[Rollout]:
+    """Sample one group of rollouts for a task.
+
+    One provider. The default samples `num_generations` single turns.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def graftwork_reward(
+    groups: list[Group], step: Step, options: Any, settings: Any, state: Any, encoder: Any
+) -> Mapping[str, list[float | list[float | None] | None]]:
+    """Score whole groups: for each reward's name, one entry per rollout, group after group.
+
+    An entry is a number, `None` for "no opinion", or a list with one of those per turn. Any number
+    of providers, sync or async; the run's `reward_funcs` are among them.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def graftwork_collate(
+    rows: list[Row],
+    groups: list[Group],
+    score: Score,
+    draw: Callable[[str, int], list[Row]],
+    step: Step,
+    options: Any,
+    settings: Any,
+    state: Any,
+    encoder: Any,
+) -> list[Example]:
+    """Turn one step's `rows` (online: its scored `groups`) into examples.
+
+    `draw(name, count)` gives the next rows of one of the algorithm's further `datasets`. The
+    examples are frozen: the core may use them for several steps. One provider.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def graftwork_loss(
+    batch: Batch, scores: Scores, step: Step, options: Any, settings: Any, state: Any, encoder: Any
+) -> Loss:
+    """Return named, unreduced terms for a micro-batch. Any number of providers; the terms add up.
+
+    A loss is a pure function. The core first calls it on the whole step with made-up scores, to
+    learn which scores it reads and what each term is averaged over, and then on each micro-batch.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def graftwork_setup(
+    rows: Iterable[Row], score: Score, options: Any, settings: Any, state: Any, encoder: Any
+) -> None:
+    """Check the settings or prepare `state`, once, before the first step. Optional."""
+
+
+@hookspec
+def graftwork_before_step(
+    batch: Batch, score: Score, step: Step, options: Any, settings: Any, state: Any, encoder: Any
+) -> None:
+    """See the whole step before it is split, and put what the loss needs in `state`. Optional."""

@@ -1,0 +1,1 @@
+"""Loading models, scoring sequences and sampling from the policy."""

@@ -1,0 +1,180 @@
+"""A transformers model as a backbone and a head that can be run apart.
+
+Nothing here stays on the model: between calls it is an ordinary transformers model.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from graftwork.model.attention import Layout, TreeLayout, routed
+from graftwork.model.tree import Indices, Path, build_tree
+
+
+@contextmanager
+def replaced(namespace: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    """Give a module's attribute or parameter another value for a while."""
+    before = {name: namespace[name]} if name in namespace else {}
+    namespace[name] = value
+    try:
+        yield
+    finally:
+        del namespace[name]
+        namespace.update(before)
+
+
+@attrs.frozen(eq=False)
+class States:
+    """The backbone's results for some paths."""
+
+    hidden: Tensor
+    """[nodes, hidden size]"""
+    nodes: list[Indices]
+    """For each path, the nodes of its tokens."""
+    router_logits: list[Tensor]
+    """[nodes, experts] for each layer, if they were asked for."""
+
+
+class Network(nn.Module):
+    def __init__(self, model: Any, *, classifier: bool = False, checkpointing: bool = False):
+        super().__init__()
+        # Never in training mode: dropout would make every score a random number.
+        self.model = model.eval()
+        self.classifier = classifier
+        self.checkpointing = checkpointing
+        self.plain_reason: str | None = None
+        """Why the prefix tree is not exact for this model, if it is not."""
+        with torch.no_grad():
+            ids = torch.zeros(1, 2, dtype=torch.long, device=self.device)
+            self._output_type = type(self.backbone(input_ids=ids, use_cache=False))
+        self.rope_switch = _rope_switch(self.config)
+        """With longrope, the length past which a whole call gets other position embeddings."""
+
+    @property
+    def backbone(self) -> Any:
+        return self.model.get_decoder()
+
+    @property
+    def config(self) -> Any:
+        return self.backbone.config
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.model.device)
+
+    @property
+    def is_trained(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.parameters())
+
+    def run(self, ids: Tensor, layout: Layout | None = None, **inputs: Any) -> Any:
+        """One call of the backbone."""
+        backbone = self.backbone
+        with ExitStack() as stack:
+            stack.enter_context(routed(backbone.config, layout))
+            if self.checkpointing and torch.is_grad_enabled():
+                # transformers' own checkpointing works only in training mode, with dropout on.
+                for layer in backbone.modules():
+                    if isinstance(layer, GradientCheckpointingLayer):
+                        forward = partial(self._checkpointed, layer.forward, layout)
+                        stack.enter_context(replaced(vars(layer), "forward", forward))
+            return backbone(input_ids=ids, use_cache=False, **inputs)
+
+    def _checkpointed(
+        self, forward: Callable[..., Any], layout: Layout | None, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        def replay(*args: Any) -> Any:
+            with routed(self.config, layout):  # the backward pass comes after `run` has returned
+                return forward(*args, **kwargs)
+
+        return checkpoint(replay, *args, use_reentrant=False)
+
+    def states(self, paths: list[Path], budget: int, *, router: bool = False) -> States:
+        """Run the backbone over the paths: as a tree where that is exact, else as padded rows."""
+        inputs = {"output_router_logits": router} if self.has_router else {}
+        hidden, routers, offset = [], [], 0
+        nodes: dict[int, Indices] = {}
+        for call in self._calls(paths, budget):
+            own = [paths[index] for index in call]
+            if self.plain_reason is None:
+                tree = build_tree(own)
+                ids, depths = torch.as_tensor(np.stack([tree.ids, tree.depths]), device=self.device)
+                layout = TreeLayout(tree, self.device)
+                output = self.run(ids[None], layout, position_ids=depths[None], **inputs)
+                found = tree.paths
+            else:
+                # Padding on the right needs no mask: a causal model never looks at it.
+                width = len(own[0])
+                rows = [path + path[-1:] * (width - len(path)) for path in own]
+                output = self.run(torch.tensor(rows, device=self.device), **inputs)
+                found = [row * width + np.arange(len(path)) for row, path in enumerate(own)]
+            nodes |= {index: offset + path for index, path in zip(call, found, strict=True)}
+            hidden.append(output.last_hidden_state.flatten(0, 1))
+            routers.append([t.flatten(0, -2) for t in output.router_logits] if router else [])
+            offset += len(hidden[-1])
+        return States(
+            torch.cat(hidden),
+            [nodes[index] for index in range(len(paths))],
+            [torch.cat(layer) for layer in zip(*routers, strict=True)],
+        )
+
+    def _calls(self, paths: list[Path], budget: int) -> list[list[int]]:
+        """Which paths can share a call of the backbone, longest first."""
+        calls: list[list[int]] = []
+        for index in sorted(range(len(paths)), key=lambda i: -len(paths[i])):
+            length = len(paths[index])
+            width = len(paths[calls[-1][0]]) if calls else 0
+            fits = bool(calls) and not length <= (self.rope_switch or 0) < width
+            if fits and self.plain_reason is not None:
+                fits = (len(calls[-1]) + 1) * width <= budget and length >= 0.75 * width
+            if not fits:
+                calls.append([])
+            calls[-1].append(index)
+        return calls
+
+    @property
+    def has_router(self) -> bool:
+        return hasattr(self.config, "output_router_logits")
+
+    def _finish(self, hidden: Tensor, **outputs: Any) -> Any:
+        """The model's own forward pass, with the backbone standing in to return `hidden`.
+
+        So whatever a family does after its backbone (a scale, a soft cap, an adapter on the head)
+        is done by its own code.
+        """
+        output = self._output_type(last_hidden_state=hidden[None], **outputs)
+        ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
+        inputs = {"output_router_logits": bool(outputs)} if self.has_router else {}
+        with replaced(vars(self.backbone), "forward", lambda *_, **__: output):
+            return self.model(input_ids=ids, use_cache=False, **inputs)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """[n, hidden size] -> [n, vocabulary or labels], in fp32."""
+        logits: Tensor = (
+            self.model.score(hidden) if self.classifier else self._finish(hidden).logits.squeeze(0)
+        )
+        return logits.float()
+
+    def router_loss(self, states: States) -> Tensor:
+        """[paths] The load-balancing loss that the model would report for each path alone."""
+        losses = []
+        for path in states.nodes:
+            nodes = torch.as_tensor(path, device=self.device)
+            logits = tuple(layer[nodes] for layer in states.router_logits)
+            losses.append(self._finish(states.hidden[:1].detach(), router_logits=logits).aux_loss)
+        return torch.stack(losses)
+
+
+def _rope_switch(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *rope.values()):  # one set, or one for each type of layer
+        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
+            return int(parameters["original_max_position_embeddings"])
+    return None

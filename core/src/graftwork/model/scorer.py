@@ -1,0 +1,197 @@
+"""Computes what a loss reads, with the head only at trained positions and only in chunks."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from graftwork.errors import PluginError
+from graftwork.model.hardware import autocast
+from graftwork.model.network import Network, States
+from graftwork.model.tree import Path, pack
+from graftwork.records import Sequence
+from graftwork.scores import ModelScores, Reading
+
+CHUNK = 256
+"""The most positions whose logits exist at one time."""
+
+ROUTER_LOSS = Reading("router_loss", ("policy",))
+_CLASSIFIER_FIELDS = ("values", "outputs")
+
+
+class Scorer(nn.Module):
+    """All the models of a run in one module, so that a distributed wrapper sees every call."""
+
+    def __init__(
+        self, networks: Mapping[str, Network], *, precision: str, temperature: float, budget: int
+    ) -> None:
+        super().__init__()
+        self.networks = dict(networks)
+        self._registered = nn.ModuleList(networks.values())
+        self.precision = precision
+        self.temperature = temperature
+        self.budget = budget
+
+    @property
+    def device(self) -> torch.device:
+        return self.networks["policy"].device
+
+    def network(self, name: str) -> Network:
+        if name not in self.networks:
+            raise PluginError(
+                f'A plugin asked for the model "{name}", but the run has only '
+                f"{', '.join(self.networks)}.\nDeclare it in the algorithm's `models`."
+            )
+        return self.networks[name]
+
+    def check(self, reading: Reading) -> None:
+        for name in reading.models:
+            classifier = self.network(name).classifier
+            if classifier != (reading.field in _CLASSIFIER_FIELDS):
+                raise PluginError(
+                    f'The model "{name}" is a {"classifier" if classifier else "language model"} '
+                    f"and has no {reading.field}.\nA Model with `num_labels` is a classifier."
+                )
+
+    def split(self, bundles: Iterable[Iterable[Sequence]]) -> list[list[int]]:
+        """Cut bundles of sequences, in order, into micro-batches within the token budget."""
+        shared = all(network.plain_reason is None for network in self.networks.values())
+        return pack([[s.ids for s in bundle] for bundle in bundles], self.budget, shared=shared)
+
+    def forward(
+        self,
+        sequences: list[Sequence],
+        readings: Collection[Reading],
+        differentiable: Collection[Reading] = (),
+    ) -> dict[Reading, Tensor]:
+        """Each reading at the sequences' trained tokens; those in `differentiable` with a graph."""
+        places = [np.flatnonzero(sequence.trained) for sequence in sequences]
+        results, states = {}, {}
+        with autocast(self.device, self.precision):
+            for name in dict.fromkeys(name for reading in readings for name in reading.models):
+                network = self.networks[name]
+                router = name == "policy" and ROUTER_LOSS in readings
+                whole = router or network.classifier or network.rope_switch is not None
+                # A language model need not read its last trained token, or anything after it.
+                paths: list[Path] = [
+                    sequence.ids if whole else sequence.ids[: own.max(initial=1)]
+                    for sequence, own in zip(sequences, places, strict=True)
+                ]
+                with torch.set_grad_enabled(any(name in r.models for r in differentiable)):
+                    states[name] = network.states(paths, self.budget, router=router)
+                    if router:
+                        results[ROUTER_LOSS] = network.router_loss(states[name])
+
+            for reading in readings:
+                if reading.field in _CLASSIFIER_FIELDS:
+                    (name,) = reading.models
+                    before = reading.field == "values"
+                    nodes = (
+                        _nodes(states[name], places) if before else _nodes(states[name], places, 0)
+                    )
+                    with torch.set_grad_enabled(reading in differentiable):
+                        outputs = self.networks[name].head(states[name].hidden[nodes])
+                        results[reading] = outputs[:, 0] if before else outputs
+            if rest := [reading for reading in readings if reading not in results]:
+                results |= self._read_logits(sequences, places, states, rest, differentiable)
+        return results
+
+    def _read_logits(
+        self,
+        sequences: list[Sequence],
+        places: list[np.ndarray],
+        states: Mapping[str, States],
+        readings: list[Reading],
+        differentiable: Collection[Reading],
+    ) -> dict[Reading, Tensor]:
+        names = list(dict.fromkeys(name for reading in readings for name in reading.models))
+        targets = np.concatenate(
+            [np.take(s.ids, p) for s, p in zip(sequences, places, strict=True)]
+        )
+        columns = np.stack([targets, *(_nodes(states[name], places) for name in names)])
+        # The same token after the same prefix is scored once, however many sequences hold it.
+        distinct, inverse = np.unique(columns, axis=1, return_inverse=True)
+        ids, *nodes = torch.as_tensor(distinct, device=self.device)
+        hidden = [states[name].hidden[own] for name, own in zip(names, nodes, strict=True)]
+        pieces = list(zip(*(torch.split(tensor, CHUNK) for tensor in (ids, *hidden)), strict=True))
+
+        # A model is differentiated only if a term depends on it.
+        wanted = [r for r in readings if r in differentiable]
+
+        def evaluate(ids: Tensor, *hidden: Tensor) -> list[Tensor]:
+            logits = {}
+            for name, own in zip(names, hidden, strict=True):
+                with torch.set_grad_enabled(any(name in r.models for r in wanted)):
+                    logits[name] = self.networks[name].head(own)
+                    if self.temperature != 1:
+                        logits[name] = logits[name] / self.temperature
+            with autocast(self.device, "fp32"):
+                return _reduce(logits, ids, readings, wanted)
+
+        # Logits are made again in the backward pass, not kept; except the last, needed at once.
+        chunks = [
+            checkpoint(evaluate, *piece, use_reentrant=False) if wanted else evaluate(*piece)
+            for piece in pieces[:-1]
+        ]
+        chunks.append(evaluate(*pieces[-1]))
+        spread = torch.as_tensor(inverse.reshape(-1), device=self.device)
+        return {
+            reading: torch.cat(parts)[spread]
+            for reading, parts in zip(readings, zip(*chunks, strict=True), strict=True)
+        }
+
+    def frozen(self, sequences: list[Sequence], readings: list[Reading]) -> dict[Reading, Tensor]:
+        """Readings without gradients, for any number of sequences."""
+        with torch.no_grad():
+            parts = [
+                self([sequences[index] for index in indices], readings)
+                for indices in self.split([sequence] for sequence in sequences)
+            ]
+        nothing = [torch.zeros(0, device=self.device)]
+        return {r: torch.cat([part[r] for part in parts] or nothing) for r in readings}
+
+    def score(self, sequences: Iterable[Sequence], model: str = "policy") -> ModelScores:
+        """The `score` that hooks are offered."""
+        classifier = self.network(model).classifier
+        fields = _CLASSIFIER_FIELDS if classifier else ("logprobs", "entropy", "greedy")
+        results = self.frozen(list(sequences), [Reading(field, (model,)) for field in fields])
+
+        def read(reading: Reading) -> Tensor:
+            if reading not in results:
+                raise PluginError(f'score(..., "{model}") gives only {", ".join(fields)}.')
+            return results[reading]
+
+        return ModelScores(model, read)
+
+
+def _nodes(states: States, places: list[np.ndarray], back: int = 1) -> np.ndarray:
+    """The nodes `back` tokens before the trained ones. Token t is predicted at t - 1."""
+    return np.concatenate([n[own - back] for n, own in zip(states.nodes, places, strict=True)])
+
+
+def _reduce(
+    logits: Mapping[str, Tensor],
+    ids: Tensor,
+    readings: list[Reading],
+    differentiable: Collection[Reading],
+) -> list[Tensor]:
+    """[n, vocabulary] for each model -> [n] for each reading."""
+    with torch.set_grad_enabled(bool(differentiable)):
+        normalised = {name: own.log_softmax(-1) for name, own in logits.items()}
+    results = []
+    for reading in readings:
+        logprobs = normalised[reading.models[0]]
+        with torch.set_grad_enabled(reading in differentiable):
+            if reading.function is not None:
+                result = reading.function(*(logits[name] for name in reading.models))
+            elif reading.field == "logprobs":
+                result = logprobs.gather(1, ids[:, None])[:, 0]
+            elif reading.field == "greedy":
+                result = logprobs.gather(1, ids[:, None])[:, 0] == logprobs.amax(-1)
+            else:
+                # A logit of -inf would make its term 0 * -inf.
+                result = -torch.linalg.vecdot(logprobs.exp(), logprobs.clamp(min=-1e4))
+        results.append(result)
+    return results

@@ -1,0 +1,206 @@
+"""The plain data that passes through the hooks."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+import attrs
+
+Extra = float | tuple[float, ...]
+
+
+def _plain(value: Any) -> Any:
+    """Lists, arrays and tensors as tuples of Python numbers."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(value) if isinstance(value, Iterable) else value
+
+
+def _ints(values: Iterable[int]) -> tuple[int, ...]:
+    return tuple(_plain(values))
+
+
+def _floats(values: Iterable[float]) -> tuple[float, ...]:
+    return tuple(_plain(values))
+
+
+def _bools(values: Iterable[int]) -> tuple[bool, ...]:
+    return tuple(map(bool, _plain(values)))
+
+
+def _extras(extras: Mapping[str, Any]) -> Mapping[str, Extra]:
+    return {name: _plain(value) for name, value in extras.items()}
+
+
+@attrs.frozen
+class Sequence:
+    """Tokens that a model reads from the start, and which of them a loss sees."""
+
+    ids: tuple[int, ...] = attrs.field(converter=_ints)
+    trained: tuple[bool, ...] = attrs.field(converter=_bools)
+    """One flag per token. Only these tokens are scored."""
+    extras: Mapping[str, Extra] = attrs.field(factory=dict, converter=_extras, kw_only=True)
+    """Values for the loss: one per trained token, or one for all. Booleans make masks."""
+
+    def __attrs_post_init__(self) -> None:
+        if len(self.trained) != len(self.ids):
+            raise ValueError(f"{len(self.ids)} ids need as many flags, not {len(self.trained)}")
+        if not self.ids or self.trained[0]:
+            raise ValueError("a sequence must start with an untrained token, to predict from")
+        for name, value in self.extras.items():
+            if isinstance(value, tuple) and len(value) != self.num_trained:
+                raise ValueError(
+                    f'the extra "{name}" has {len(value)} values '
+                    f"for {self.num_trained} trained tokens"
+                )
+
+    @property
+    def num_trained(self) -> int:
+        return sum(self.trained)
+
+    def with_extras(self, **extras: Any) -> "Sequence":
+        return attrs.evolve(self, extras={**self.extras, **extras})
+
+
+def _sequences(sequences: Iterable[Sequence]) -> tuple[Sequence, ...]:
+    return tuple(sequences)
+
+
+@attrs.frozen
+class Example:
+    """The sequences that a loss must see together. The core never splits an example."""
+
+    sequences: tuple[Sequence, ...] = attrs.field(
+        converter=_sequences,
+        validator=attrs.validators.deep_iterable(
+            attrs.validators.instance_of(Sequence), attrs.validators.min_len(1)
+        ),
+    )
+    extras: Mapping[str, Extra] = attrs.field(factory=dict, converter=_extras, kw_only=True)
+    """One number or boolean per name, for the example as a whole."""
+
+
+@attrs.frozen
+class Row:
+    """One row of a dataset. Columns that nothing recognises are kept as they are."""
+
+    columns: Mapping[str, Any]
+    place: str = ""
+    """Where the row came from, for messages: "sums.jsonl, line 3"."""
+    sequences: tuple[Sequence, ...] = attrs.field(default=(), converter=_sequences)
+    """Its tokens, once the algorithm's row parser has encoded it."""
+
+    def with_sequences(self, sequences: Iterable[Sequence]) -> "Row":
+        return attrs.evolve(self, sequences=sequences)
+
+
+@attrs.frozen
+class Task:
+    """One visit to a row in an online run. Equal prompts are still different tasks."""
+
+    number: int
+    """Unique among the tasks that the run trains on."""
+    row: Row
+
+    @property
+    def prompt_ids(self) -> tuple[int, ...]:
+        return self.row.sequences[0].ids
+
+
+@attrs.frozen(kw_only=True)
+class Turn:
+    """One call to the sampler. Its ids are trained as they are, never encoded again."""
+
+    context_ids: tuple[int, ...] = attrs.field(converter=_ints)
+    sampled_ids: tuple[int, ...] = attrs.field(converter=_ints)
+    """With the stop token, if one was sampled."""
+    logprobs: tuple[float, ...] = attrs.field(converter=_floats)
+    """Under the distribution sampled from: after temperature, top-k and top-p."""
+    policy_version: int
+    """How many optimiser steps the policy had taken."""
+    finish_reason: Literal["stop", "length"]
+    reward: float | None = None
+    """The part of the rollout's reward that was given to this turn."""
+
+
+def _turns(turns: Iterable[Turn]) -> tuple[Turn, ...]:
+    return tuple(turns)
+
+
+@attrs.frozen
+class Rollout:
+    """One attempt at a task."""
+
+    turns: tuple[Turn, ...] = attrs.field(converter=_turns, validator=attrs.validators.min_len(1))
+    completion: str | list[dict[str, Any]]
+    """What rewards read: text for a plain prompt, messages for a conversation."""
+    info: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
+    """Anything else about the attempt. Reward functions receive it like columns."""
+    rewards: Mapping[str, float | None] = attrs.field(factory=dict, kw_only=True)
+    """Each reward by name, before weighting. A rollout hook may put its own here."""
+    reward: float | None = attrs.field(default=None, kw_only=True)
+    """Their weighted sum, set by the core; `None` if no reward had an opinion."""
+
+    @property
+    def sampled_ids(self) -> tuple[int, ...]:
+        return tuple(token for turn in self.turns for token in turn.sampled_ids)
+
+    @property
+    def truncated(self) -> bool:
+        return self.turns[-1].finish_reason == "length"
+
+    def sequences(self, **extras: Any) -> list[Sequence]:
+        """The turns as sequences in which exactly the sampled tokens are trained.
+
+        An extra is one value, or one per sampled token. `sampler_logprobs` is always among them.
+        """
+        logprobs = [logprob for turn in self.turns for logprob in turn.logprobs]
+        values = _extras({"sampler_logprobs": logprobs, **extras})
+        for name, value in values.items():
+            if isinstance(value, tuple) and len(value) != len(logprobs):
+                raise ValueError(
+                    f'the extra "{name}" has {len(value)} values for {len(logprobs)} sampled tokens'
+                )
+        sequences, start = [], 0
+        for sequence in join_turns((turn.context_ids, turn.sampled_ids) for turn in self.turns):
+            own = slice(start, start + sequence.num_trained)
+            share = {k: v[own] if isinstance(v, tuple) else v for k, v in values.items()}
+            sequences.append(sequence.with_extras(**share))
+            start = own.stop
+        return sequences
+
+
+@attrs.frozen
+class Group:
+    """The rollouts of one task, which are compared with each other."""
+
+    task: Task
+    rollouts: tuple[Rollout, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Step:
+    """The optimiser step that a hook is working for."""
+
+    number: int
+    """From 1."""
+    total: int
+    log: Callable[[str, float], None]
+    """Adds a metric to the step's line. Several values under one name are averaged."""
+
+
+def join_turns(turns: Iterable[tuple[tuple[int, ...], tuple[int, ...]]]) -> list[Sequence]:
+    """(context, answer) pairs as few sequences: a turn that continues the last one extends it."""
+    sequences: list[Sequence] = []
+    for context, answer in turns:
+        flags: tuple[bool, ...] = ()
+        if sequences and context[: len(sequences[-1].ids)] == sequences[-1].ids:
+            flags = sequences.pop().trained
+        flags += (False,) * (len(context) - len(flags)) + (True,) * len(answer)
+        sequences.append(Sequence(context + answer, flags))
+    return sequences
+
+
+def shared_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+    """The length of the longest common prefix."""
+    size = min(len(first), len(second))
+    return bisect_left(range(size), True, key=lambda i: first[: i + 1] != second[: i + 1])

@@ -1,0 +1,166 @@
+"""Finds plugins: installed ones through their metadata, others by file or module name."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import attrs
+import importlib_metadata as metadata
+
+from graftwork.errors import PluginError, describe, suggest
+
+KINDS = ("algorithm", "addon", "reward", "rollout", "command")
+"""The entry points of a kind are in the group `graftwork.<kind>s`."""
+
+_STATUSES = {"5": "stable", "6": "stable", "7": "retired"}  # by "Development Status" classifier
+
+
+@attrs.frozen(kw_only=True)
+class PluginInfo:
+    """An installed plugin, as its package describes it."""
+
+    name: str
+    kind: str
+    distribution: str
+    version: str
+    status: str
+    """"stable", "experimental", "retired", or "incompatible" with this version of the core."""
+    summary: str
+
+
+def plugins() -> list[PluginInfo]:
+    """The installed plugins. None of them is imported."""
+    found = metadata.entry_points()
+    return [
+        _info(point, kind)
+        for kind in KINDS
+        for point in sorted(found.select(group=f"graftwork.{kind}s"), key=lambda p: p.name)
+    ]
+
+
+def _info(point: metadata.EntryPoint, kind: str) -> PluginInfo:
+    assert point.dist is not None
+    fields = point.dist.metadata
+    status = "experimental"
+    for classifier in fields.get_all("Classifier") or []:
+        if classifier.startswith("Development Status :: "):
+            status = _STATUSES.get(classifier.removeprefix("Development Status :: ")[:1], status)
+    return PluginInfo(
+        name=point.name,
+        kind=kind,
+        distribution=fields["Name"],
+        version=fields["Version"],
+        status="incompatible" if _unmet_core_requirement(point.dist) else status,
+        summary=fields.get("Summary") or "",
+    )
+
+
+def _unmet_core_requirement(distribution: metadata.Distribution) -> str | None:
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    for line in distribution.requires or []:
+        if not line.lower().startswith("graftwork"):
+            continue
+        try:
+            needed = Requirement(line)
+        except InvalidRequirement:
+            return line
+        applies = needed.marker is None or needed.marker.evaluate({"extra": ""})
+        if applies and needed.name.lower() == "graftwork":
+            if not needed.specifier.contains(metadata.version("graftwork"), prereleases=True):
+                return line
+    return None
+
+
+def load(kind: str, reference: Any) -> tuple[Any, dict[str, str]]:
+    """What `reference` names, and the version of the package that holds it, if there is one.
+
+    A reference is an installed name, `file.py`, `file.py:name`, `module:name`, or the thing itself.
+    """
+    if isinstance(reference, Path):
+        reference = str(reference)
+    if not isinstance(reference, str):
+        return reference, {}
+    if reference.endswith(".py"):
+        return _import(reference), {}
+    if ":" not in reference:
+        return _load_installed(kind, reference)
+    location, _, name = reference.rpartition(":")
+    module = _import(location)
+    if not hasattr(module, name):
+        raise PluginError(f'{location} defines no "{name}".{suggest(name, vars(module))}')
+    return getattr(module, name), {}
+
+
+def _load_installed(kind: str, name: str) -> tuple[Any, dict[str, str]]:
+    installed = metadata.entry_points(group=f"graftwork.{kind}s")
+    points = list(installed.select(name=name))
+    if not points:
+        raise PluginError(_not_installed(kind, name, sorted(installed.names)))
+    packages = [_info(point, kind) for point in points]
+    if len(points) > 1:
+        owners = " and ".join(sorted(package.distribution for package in packages))
+        raise PluginError(f'{owners} both provide the {kind} "{name}". Uninstall one of them.')
+    (point,), (package,) = points, packages
+    assert point.dist is not None
+    origin = f'The {kind} "{name}" ({package.distribution} {package.version})'
+    if needed := _unmet_core_requirement(point.dist):
+        raise PluginError(
+            f"{origin} needs {needed}, but this is graftwork {metadata.version('graftwork')}.\n"
+            "Install versions of the two that fit each other."
+        )
+    try:
+        return point.load(), {package.distribution: package.version}
+    except (Exception, SystemExit) as error:
+        raise PluginError(
+            f"{origin} failed to import: {describe(error)}\n"
+            f"Reinstall or update {package.distribution}. Other plugins are not affected."
+        ) from error
+
+
+def _not_installed(kind: str, name: str, installed: list[str]) -> str:
+    problem = f'No {kind} "{name}" is installed (installed: {", ".join(installed) or "none"}).'
+    if kind == "reward":
+        remedy = "Name your own function as file.py:function or module:function."
+    else:
+        remedy = (
+            f"It would be in the package graftwork-{name}: "
+            f"in a checkout, run `pip install ./plugins/{name}`."
+        )
+    return f"{problem}{suggest(name, installed)}\n{remedy}"
+
+
+def _import(location: str) -> ModuleType:
+    path = Path(location).expanduser().resolve()
+    is_file = location.endswith(".py")
+    if is_file and not path.is_file():
+        raise PluginError(f"There is no file {location} (looked for {path}). Check the path.")
+    # As under `python file.py` and `python -m module`, neighbouring modules can be imported.
+    folder = str(path.parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()
+    try:
+        return _import_file(path) if is_file else importlib.import_module(location)
+    except (Exception, SystemExit) as error:
+        raise PluginError(f"{location} failed to import: {describe(error, str(path))}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Named by content: two functions of one file share a module, and an edited file is run anew.
+    source = path.read_bytes()
+    name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

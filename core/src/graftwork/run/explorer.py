@@ -1,0 +1,140 @@
+"""The Explorer: rolls tasks out concurrently on one sampler, and has them rewarded."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from typing import Any, TypeVar
+
+from graftwork.data.encoder import Encoder
+from graftwork.errors import PluginError
+from graftwork.hookspecs import Policy, hookimpl
+from graftwork.manager import Hooks
+from graftwork.model.sampler import Sampler
+from graftwork.model.sampling import Sampling
+from graftwork.model.scorer import Scorer
+from graftwork.records import Group, Rollout, Step, Task, Turn
+from graftwork.run.options import Settings
+from graftwork.run.rewards import reward_groups
+
+T = TypeVar("T")
+
+
+class SingleTurn:
+    """The default rollout."""
+
+    @hookimpl
+    async def graftwork_rollout(
+        self, task: Task, policy: Policy, encoder: Encoder, settings: Mapping[str, Any]
+    ) -> list[Rollout]:
+        calls = (policy.sample(task.prompt_ids) for _ in range(settings["num_generations"]))
+        is_chat = not isinstance(task.row.columns.get("prompt", ""), str)
+        rollouts = []
+        for turn in await asyncio.gather(*calls):
+            text = encoder.decode(turn.sampled_ids)
+            rollouts.append(
+                Rollout([turn], [{"role": "assistant", "content": text}] if is_chat else text)
+            )
+        return rollouts
+
+
+class _TaskPolicy:
+    """The sampler as one task sees it. Each call has a seed of its own."""
+
+    def __init__(
+        self, sampler: Sampler, seed: list[int], max_tokens: int, max_length: int | None
+    ) -> None:
+        self._sampler, self._seed, self._calls = sampler, seed, count()
+        self._max_tokens, self._max_length = max_tokens, max_length
+
+    async def sample(self, context_ids: Iterable[int], *, max_tokens: int | None = None) -> Turn:
+        context = tuple(map(int, context_ids))
+        if not context:
+            raise PluginError("policy.sample was given an empty context. Give at least one token.")
+        room = self._max_tokens if max_tokens is None else max_tokens
+        if self._max_length is not None:
+            room = min(room, self._max_length - len(context))
+        return await self._sampler.sample(context, room, [*self._seed, next(self._calls)])
+
+
+class Explorer:
+    def __init__(
+        self,
+        hooks: Hooks,
+        scorer: Scorer,
+        encoder: Encoder,
+        settings: Settings,
+        weights: Mapping[str, float],
+    ) -> None:
+        self._rollout, self._rewards = hooks.one("graftwork_rollout"), hooks.all("graftwork_reward")
+        self._scorer, self._encoder, self._settings, self._weights = (
+            scorer,
+            encoder,
+            settings,
+            weights,
+        )
+        # One event loop for the whole run: an async reward's client is bound to its first loop.
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._thread = ThreadPoolExecutor(1)
+
+    def explore(
+        self, tasks: list[Task], step: Step, *, version: int, stream: int = 0
+    ) -> list[Group]:
+        """Scored groups, in the order of the tasks. Each `stream` has its own random numbers."""
+        return self._off_any_loop(
+            lambda: self._runner.run(self._explore(tasks, step, version, stream))
+        )
+
+    def close(self) -> None:
+        self._off_any_loop(self._runner.close)
+        self._thread.shutdown()
+
+    def _off_any_loop(self, function: Callable[[], T]) -> T:
+        """In this thread if possible, where rewards can use signals; a notebook's loop forbids it."""
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            return self._thread.submit(function).result()
+        return function()
+
+    async def _explore(
+        self, tasks: list[Task], step: Step, version: int, stream: int
+    ) -> list[Group]:
+        groups = await self._roll_out(tasks, step, version, stream)
+        calls: list[Coroutine[Any, Any, Any]] = [
+            p.awaited(groups=groups, step=step) for p in self._rewards
+        ]
+        return reward_groups(groups, await asyncio.gather(*calls), self._weights)
+
+    async def _roll_out(
+        self, tasks: list[Task], step: Step, version: int, stream: int
+    ) -> list[Group]:
+        settings = self._settings
+        sampler = Sampler(
+            self._scorer.networks["policy"],
+            Sampling(
+                stop_ids=self._encoder.stop_ids,
+                temperature=settings.temperature,
+                top_k=settings.top_k,
+                top_p=settings.top_p,
+            ),
+            version=version,
+            max_rows=settings.sampler_rows,
+            budget=settings.microbatch_tokens,
+            precision=self._scorer.precision,
+        )
+
+        async def roll_out(task: Task) -> Group:
+            seed = [settings.seed, stream, task.number]
+            policy = _TaskPolicy(
+                sampler, seed, settings.max_completion_length, self._encoder.max_length
+            )
+            rollouts = await self._rollout.awaited(task=task, policy=policy, step=step)
+            is_list = isinstance(rollouts, list | tuple) and rollouts
+            if not is_list or not all(isinstance(rollout, Rollout) for rollout in rollouts):
+                raise PluginError(f"{self._rollout} must return one or more graftwork.Rollout.")
+            return Group(task, tuple(rollouts))
+
+        return await asyncio.gather(*map(roll_out, tasks))

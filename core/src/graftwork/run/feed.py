@@ -1,0 +1,108 @@
+"""Brings the Trainer each step's work: from rows directly, or through the Explorer and the Buffer."""
+
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from math import ceil
+
+import attrs
+
+from graftwork.batch import flatten
+from graftwork.data.dataset import Dataset
+from graftwork.errors import PluginError
+from graftwork.manager import Hooks, blame
+from graftwork.model.scorer import Scorer
+from graftwork.records import Example, Group, Row, Step, Task
+from graftwork.run.buffer import Buffer
+from graftwork.run.explorer import Explorer
+from graftwork.run.metrics import Means
+from graftwork.run.objective import LOGPROBS
+from graftwork.run.options import Settings
+from graftwork.run.rewards import summarise
+from graftwork.run.trainer import Work
+
+
+class Feed:
+    def __init__(
+        self,
+        hooks: Hooks,
+        scorer: Scorer,
+        settings: Settings,
+        dataset: Dataset,
+        further: Mapping[str, Dataset],
+        explorer: Explorer | None,
+    ) -> None:
+        self._collate = hooks.one("graftwork_collate")
+        self._scorer, self._settings, self._explorer = scorer, settings, explorer
+        self._dataset, self._further = dataset, further
+        self._buffer = Buffer()
+        self._ready: deque[Work] = deque()
+        self._batches = self._tasks = 0
+        self._drawn: Counter[str] = Counter()
+
+    @property
+    def total_steps(self) -> int:
+        settings = self._settings
+        per_epoch = ceil(len(self._dataset) / settings.batch_size) * settings.num_iterations
+        return settings.max_steps or ceil(round(settings.num_train_epochs * per_epoch, 9))
+
+    def next(self, step: Step) -> Work:
+        if not self._ready:
+            self._refill(step)
+        return self._ready.popleft()
+
+    def _refill(self, step: Step) -> None:
+        settings = self._settings
+        count = min(settings.steps_per_generation, step.total - step.number + 1)
+        batches = [
+            self._dataset.batch(self._batches + i, settings.batch_size) for i in range(count)
+        ]
+        self._batches += count
+        if self._explorer is not None:
+            rows = [row for batch in batches for row in batch]
+            tasks = [Task(number, row) for number, row in enumerate(rows, self._tasks)]
+            self._tasks += len(tasks)
+            self._buffer.put(self._explorer.explore(tasks, step, version=step.number - 1))
+        works = []
+        for index, rows in enumerate(batches):
+            groups = self._buffer.take(len(rows)) if self._explorer else []
+            work = self._work(
+                rows, groups, attrs.evolve(step, number=step.number + index), self._drawn
+            )
+            if groups:
+                summarise(groups, work.metrics)
+            if index or settings.num_iterations > 1:  # it will meet a policy that has moved on
+                old = self._scorer.frozen(work.batch.sequences, [LOGPROBS])[LOGPROBS]
+                work = attrs.evolve(work, old_logprobs=old)
+            works.append(work)
+        self._ready.extend(works * settings.num_iterations)
+
+    def held_out(self, dataset: Dataset, step: Step, metrics: Means) -> Iterator[Work]:
+        """One pass over other rows, which leaves the order and the samples of training as they were."""
+        size, drawn, groups = self._settings.batch_size, Counter[str](), []
+        if self._explorer is not None:
+            tasks = [Task(number, row) for number, row in enumerate(dataset)]
+            groups = self._explorer.explore(tasks, step, version=step.number, stream=1)
+            summarise(groups, metrics)
+        for number in range(ceil(len(dataset) / size)):
+            own = groups[number * size : (number + 1) * size]
+            yield self._work(dataset.batch(number, size), own, step, drawn)
+
+    def _work(self, rows: list[Row], groups: list[Group], step: Step, drawn: Counter[str]) -> Work:
+        def draw(name: str, count: int) -> list[Row]:
+            if name not in self._further:
+                raise PluginError(
+                    f'{self._collate} draws from "{name}", which is not set, or not among the '
+                    "algorithm's `datasets`."
+                )
+            drawn[name] += count
+            return self._further[name].rows(drawn[name] - count, drawn[name])
+
+        metrics = Means()
+        step = attrs.evolve(step, log=metrics.log)
+        examples = self._collate(
+            rows=rows, groups=groups, score=self._scorer.score, draw=draw, step=step
+        )
+        if not isinstance(examples, list) or not all(isinstance(e, Example) for e in examples):
+            raise PluginError(f"{self._collate} must return a list of graftwork.Example.")
+        with blame(f"Batching the examples from {self._collate}", flatten):
+            return Work(flatten(examples, self._scorer.device), metrics)

@@ -1,0 +1,174 @@
+"""A run's datasets, from its options."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from graftwork.data.dataset import Dataset, Part, encoded, load_part
+from graftwork.data.encoder import Encoder
+from graftwork.data.report import Report
+from graftwork.data.sources import Source
+from graftwork.errors import DataError, DropRow, OptionError, PluginError
+from graftwork.manager import blame
+from graftwork.records import Row
+from graftwork.run.progress import counted
+from graftwork.run.recipe import Recipe
+from graftwork.run.values import build
+
+
+def _is_source(entry: Any) -> bool:
+    """Whether an entry of a list is a dataset, as opposed to a row."""
+    if isinstance(entry, Mapping):
+        return (
+            "path" in entry
+            and not entry.keys() & {"prompt", "text", "messages", "chosen"}
+            and (
+                len(entry.keys() - attrs.fields_dict(Source).keys()) <= 1  # one may be misspelt
+            )
+        )
+    if isinstance(entry, list):
+        return bool(entry) and isinstance(entry[0], Mapping) and "role" not in entry[0]
+    return isinstance(entry, str | os.PathLike) or hasattr(entry, "features")
+
+
+class Inputs:
+    """Reads, checks and encodes the datasets of one run, and keeps a report on each."""
+
+    def __init__(self, recipe: Recipe, encoder: Encoder) -> None:
+        self._recipe, self._settings, self._encoder = recipe, recipe.settings, encoder
+        self.reports: dict[str, list[Report]] = {}
+        """By the option that names the dataset."""
+
+    def sources(self, option: str, value: Any, **shared: Any) -> list[Source]:
+        is_mixture = isinstance(value, list | tuple) and value and all(map(_is_source, value))
+        sources = []
+        for entry in value if is_mixture else [value]:
+            own = entry if isinstance(entry, Mapping) and "path" in entry else {"path": entry}
+            inherited = {"encoding": self._settings.encoding, "sample_by": self._settings.sample_by}
+            sources.append(build(Source, {**inherited, **shared, **own}, f"{option}."))
+        if len({source.weight is None for source in sources}) > 1:
+            raise OptionError(f"Only some of {option} have a weight. Give one to all, or to none.")
+        return sources
+
+    def training_sources(self, option: str = "dataset", **changes: Any) -> list[Source]:
+        settings = self._settings
+        shared = {
+            "columns": settings.columns,
+            "config": settings.dataset_config,
+            "split": settings.dataset_split,
+            "streaming": settings.dataset_streaming,
+        }
+        return self.sources(option, settings.dataset, **{**shared, **changes})
+
+    def rows(self, option: str, source: Source, parser: Callable[..., Any]) -> Iterator[list[Row]]:
+        """What each kept row of a source becomes. Its report is the last of `reports[option]`."""
+        settings, limit = self._settings, None
+        if source.is_stream and option != "eval_dataset":
+            if settings.max_steps is None:
+                raise OptionError(
+                    f"{source.name} is a stream, which may never end. Set max_steps, or make it a list."
+                )
+            limit = round(
+                settings.max_steps * settings.batch_size / (1 - settings.eval_fraction)
+            ) + bool(settings.eval_fraction)
+        vocabulary = len(self._encoder.tokenizer)
+
+        def parse(row: Row) -> list[Row]:
+            with blame(f"{row.place}: the algorithm's row parser", parser, DropRow):
+                rows = list(parser(row, self._encoder, self._recipe.options))
+            if not all(isinstance(parsed, Row) for parsed in rows):
+                raise PluginError("The algorithm's row parser must return a list of graftwork.Row.")
+            for ids in (sequence.ids for parsed in rows for sequence in parsed.sequences):
+                if min(ids) < 0 or max(ids) >= vocabulary:
+                    raise DataError(
+                        f"a token id is outside the vocabulary of {vocabulary}.\n"
+                        "Tokenise with the model's own tokenizer."
+                    )
+            return rows
+
+        report = Report(source.name)
+        self.reports.setdefault(option, []).append(report)
+        return encoded(source, parse, report, skip_bad_rows=settings.skip_bad_rows, limit=limit)
+
+    def _load(
+        self, option: str, sources: list[Source], parser: Callable[..., Any], fraction: float = 0
+    ) -> tuple[list[Part], list[Part]]:
+        kept, held = [], []
+        for source in sources:
+            rows = counted(self.rows(option, source, parser), f"Reading {source.name}")
+            report = self.reports[option][-1]
+            part, rest = load_part(
+                source, rows, report, eval_fraction=fraction, seed=self._settings.seed
+            )
+            kept.append(part)
+            held.append(rest)
+        return kept, held
+
+    def _mix(self, option: str, parts: list[Part]) -> Dataset:
+        dataset = Dataset(parts, shuffle=self._settings.shuffle, seed=self._settings.seed)
+        for part, quota, report in zip(parts, dataset.quotas, self.reports[option], strict=True):
+            if part.weight is not None:
+                report.share = quota / len(dataset)
+                report.remarks.append(f"{quota:,} of its rows are drawn in each epoch")
+        return dataset
+
+    def load(self) -> tuple[Dataset, Dataset | None, dict[str, Dataset]]:
+        """The rows to train on, those to evaluate on, and the algorithm's further datasets."""
+        settings, algorithm = self._settings, self._recipe.algorithm
+        parts, held = self._load(
+            "dataset", self.training_sources(), algorithm.rows, settings.eval_fraction
+        )
+        if settings.eval_dataset is not None or settings.eval_split is not None:
+            held, _ = self._load("eval_dataset", self._evaluation_sources(), algorithm.rows)
+        evaluation = Dataset(held, shuffle=False, seed=settings.seed)
+        further = {}
+        for option, parser in algorithm.datasets.items():
+            if (value := getattr(self._recipe.options, option)) is not None:
+                further[option] = self._mix(
+                    option, self._load(option, self.sources(option, value), parser)[0]
+                )
+        return self._mix("dataset", parts), evaluation if len(evaluation) else None, further
+
+    def _evaluation_sources(self) -> list[Source]:
+        settings = self._settings
+        if settings.eval_dataset is None:
+            return [
+                attrs.evolve(source, split=settings.eval_split, weight=None)
+                for source in self.training_sources()
+            ]
+        shared = {"columns": settings.columns, "split": settings.eval_split}
+        sources = self.sources("eval_dataset", settings.eval_dataset, **shared)
+        if sources[0].weight is not None:
+            raise OptionError("Every row of eval_dataset counts once. Remove its weights.")
+        return [
+            attrs.evolve(s, config=s.config or settings.dataset_config)
+            if s.name == settings.dataset
+            else s
+            for s in sources
+        ]
+
+    def review(self) -> list[str]:
+        """Having read the rows: refuse options that changed none, and return any advice."""
+        settings = self._settings
+        shapes = {shape for group in self.reports.values() for r in group for shape in r.shapes}
+        if not any(shape == "custom" or shape.endswith("conversational") for shape in shapes):
+            for name in ("chat", "system_prompt", "chat_template_kwargs"):
+                if getattr(settings, name):
+                    raise OptionError(
+                        f"{name} would have no effect: the rows are {'; '.join(sorted(shapes))}. "
+                        "Remove it, or give rows that have a prompt and set chat."
+                    )
+        if self._encoder.tokenizer.chat_template and any(s.endswith("plain text") for s in shapes):
+            return [
+                "The model has a chat template, but these prompts are fed as plain text. "
+                "Set chat to true to make them user messages."
+            ]
+        return []
+
+    def lines(self) -> list[str]:
+        return [line for group in self.reports.values() for r in group for line in r.lines()]
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: [r.as_json() for r in group] for name, group in self.reports.items()}

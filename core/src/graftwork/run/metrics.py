@@ -1,0 +1,33 @@
+"""Means that do not depend on how their values arrived."""
+
+import torch
+from torch import Tensor
+
+
+class Means:
+    """Sums and counts by name. Sums stay on their device until `result`."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, list[tuple[Tensor | float, float]]] = {}
+
+    def add(self, name: str, total: Tensor | float, count: float = 1) -> None:
+        self._parts.setdefault(name, []).append((total, count))
+
+    def log(self, name: str, value: float) -> None:
+        self.add(name, float(value))
+
+    def extend(self, other: "Means") -> None:
+        for name, parts in other._parts.items():
+            self._parts.setdefault(name, []).extend(parts)
+
+    def result(self) -> dict[str, float]:
+        """A name that nothing was counted under is left out."""
+        means = {}
+        for name, parts in self._parts.items():
+            if count := sum(count for _, count in parts):
+                tensors = [total for total, _ in parts if isinstance(total, Tensor)]
+                numbers = [total for total, _ in parts if not isinstance(total, Tensor)]
+                means[name] = (
+                    sum(numbers + (torch.stack(tensors).tolist() if tensors else [])) / count
+                )
+        return means

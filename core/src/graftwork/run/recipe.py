@@ -1,0 +1,195 @@
+"""Resolves a run's algorithm, add-ons and options, before any model or row is loaded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from graftwork.algorithm import Algorithm
+from graftwork.errors import OptionError, PluginError, suggest
+from graftwork.manager import Plugin, load_plugin
+from graftwork.run.options import OnlineOptions, Settings
+from graftwork.run.values import build, convert, read_config
+
+_ELSEWHERE = {
+    "per_device_train_batch_size": "Use batch_size: the rows of a whole step.",
+    "gradient_accumulation_steps": "Set batch_size to the rows of a whole step; "
+    "microbatch_tokens bounds the memory.",
+    "model_name_or_path": "Use model.",
+    "dataset_name": "Use dataset.",
+    "bf16": "Use precision.",
+    "lr": "Use learning_rate.",
+}
+_LOADING_OPTIONS = {
+    "dtype": "Use precision.",
+    "torch_dtype": "Use precision.",
+    "device_map": "The device is chosen automatically.",
+    "trust_remote_code": "It is an option of its own.",
+    "quantization_config": "Quantised weights cannot be trained.",
+}
+
+
+@attrs.frozen(kw_only=True)
+class NoOptions:
+    pass
+
+
+@attrs.frozen(kw_only=True)
+class Recipe:
+    algorithm: Algorithm
+    plugins: list[Plugin]
+    """The algorithm, and then its add-ons, each with its options."""
+    settings: Settings
+
+    @property
+    def options(self) -> Any:
+        return self.plugins[0].options
+
+    def core_options(self) -> dict[str, Any]:
+        """The settings that apply to this algorithm, by name."""
+        unused = () if self.algorithm.online else attrs.fields_dict(OnlineOptions)
+        values = attrs.asdict(self.settings, recurse=False)
+        return {name: value for name, value in values.items() if name not in unused}
+
+
+def load_algorithm(reference: Any) -> tuple[Plugin, Algorithm]:
+    plugin = load_plugin("algorithm", reference)
+    algorithm = getattr(plugin.target, "algorithm", None)
+    if not isinstance(algorithm, Algorithm):
+        raise PluginError(
+            f'"{plugin.name}" is not an algorithm.\n'
+            "Give it an attribute `algorithm = graftwork.Algorithm(...)`."
+        )
+    own = options_class(plugin)
+    if clash := sorted(attrs.fields_dict(own).keys() & {*attrs.fields_dict(Settings), "config"}):
+        raise PluginError(
+            f'The algorithm "{plugin.name}" declares the option {clash[0]}, which is the core\'s.\n'
+            "Rename it, or set a default for it in `defaults`."
+        )
+    return plugin, algorithm
+
+
+def options_class(plugin: Plugin) -> type:
+    """An algorithm's declared options, or an add-on's `Options`."""
+    algorithm = getattr(plugin.target, "algorithm", None)
+    cls = algorithm.options if algorithm else getattr(plugin.target, "Options", None)
+    if cls is not None and not attrs.has(cls):
+        raise PluginError(f'The options of "{plugin.name}" must be an attrs class.')
+    return cls or NoOptions
+
+
+def defaults(algorithm: Algorithm) -> dict[str, Any]:
+    """Where the algorithm's defaults differ from the core's."""
+    return {**({"max_length": None} if algorithm.online else {}), **algorithm.defaults}
+
+
+def _layer(options: Mapping[str, Any]) -> dict[str, Any]:
+    named = {name.replace("-", "_"): value for name, value in options.items()}
+    if len(named) < len(options):
+        raise OptionError("An option is given twice, once with - and once with _. Remove one.")
+    if named.get("max_steps") is not None and "num_train_epochs" in named:
+        raise OptionError(
+            "max_steps and num_train_epochs both set the length of the run. Give one."
+        )
+    return {"max_steps": None, **named} if "num_train_epochs" in named else named
+
+
+def resolve(reference: Any, keywords: Mapping[str, Any]) -> Recipe:
+    """Keywords beat the `config` file, which beats the algorithm's defaults."""
+    plugin, algorithm = load_algorithm(reference)
+    keywords = dict(keywords)
+    config = build(_Config, {"config": keywords.pop("config", None)}).config
+    layers = [
+        _layer(defaults(algorithm)),
+        _layer(read_config(config) if config else {}),
+        _layer(keywords),
+    ]
+    given = layers[1] | layers[2]
+    chosen = build(
+        Settings, {n: v for n, v in (layers[0] | given).items() if n in ("plugins", "rollout")}
+    )
+    addons = [load_plugin("addon", addon) for addon in chosen.plugins]
+    if chosen.rollout is not None and algorithm.online:
+        addons.append(load_plugin("rollout", chosen.rollout))
+
+    core, own = attrs.fields_dict(Settings), attrs.fields_dict(options_class(plugin))
+    spaces: dict[str, dict[str, Any]] = {addon.name.replace("-", "_"): {} for addon in addons}
+    flat = {}
+    for layer in layers:
+        for name, value in layer.items():
+            space, _, option = name.partition(".")
+            if name in core or name in own:
+                flat[name] = value
+            elif space in spaces:
+                spaces[space] |= {option: value} if option else _mapping(name, value)
+            elif layer is not layers[0] or not (option or isinstance(value, Mapping)):
+                raise _unknown(name, plugin.name, [*core, *own])
+
+    settings = build(Settings, {name: value for name, value in flat.items() if name in core})
+    plugin.options = build(options_class(plugin), {n: v for n, v in flat.items() if n in own})
+    for addon in addons:
+        values = spaces[addon.name.replace("-", "_")]
+        addon.options = build(options_class(addon), values, f"{addon.name}.")
+    if not algorithm.online:
+        for name in sorted(given.keys() & attrs.fields_dict(OnlineOptions).keys()):
+            raise OptionError(
+                f"{name} would have no effect: {plugin.name} does not sample. Remove it."
+            )
+    _check(settings, given)
+    return Recipe(algorithm=algorithm, plugins=[plugin, *addons], settings=settings)
+
+
+@attrs.frozen
+class _Config:
+    config: str | None
+
+
+def _mapping(name: str, value: Any) -> dict[str, Any]:
+    try:
+        return dict(convert(value, dict[str, Any]))
+    except (ValueError, TypeError) as error:
+        raise OptionError(f"{name} is an add-on. Set its options as {name}.OPTION.") from error
+
+
+def _unknown(name: str, algorithm: str, known: list[str]) -> OptionError:
+    hint = f" {_ELSEWHERE[name]}" if name in _ELSEWHERE else suggest(name, known)
+    if "." in name:
+        hint = f' The add-on "{name.partition(".")[0]}" is not in plugins.'
+    return OptionError(
+        f'Unknown option "{name}".{hint}\n`graftwork train {algorithm} --help` lists the options.'
+    )
+
+
+def _check(settings: Settings, given: Mapping[str, Any]) -> None:
+    """Refuse what is missing, and options that the others would make idle."""
+    for name in ("model", "dataset"):
+        if getattr(settings, name) is None:
+            raise OptionError(f"{name} is required. Give it as --{name} or in the config.")
+    for name in settings.model_init_kwargs.keys() & _LOADING_OPTIONS.keys():
+        raise OptionError(f"model_init_kwargs cannot set {name}. {_LOADING_OPTIONS[name]}")
+    weights, functions = settings.reward_weights, settings.reward_funcs
+    if weights is not None and len(weights) != len(functions):
+        raise OptionError(
+            f"There are {len(weights)} reward_weights for {len(functions)} reward_funcs. "
+            "Give one for each."
+        )
+    evaluates = settings.eval_dataset is not None or settings.eval_split is not None
+    idle = {
+        "warmup_steps": settings.warmup_steps
+        and settings.lr_scheduler_type == "constant"
+        and "a constant schedule has no warm-up, but constant_with_warmup has",
+        "eval_fraction": settings.eval_fraction and evaluates and "other rows are evaluated on",
+        "eval_steps": settings.eval_steps
+        and not (evaluates or settings.eval_fraction)
+        and "there is no eval_dataset, eval_split or eval_fraction",
+        "model_init_kwargs": settings.model_init_kwargs
+        and hasattr(settings.model, "config")
+        and "the model is already loaded",
+        "chat": not settings.chat and settings.system_prompt and "system_prompt implies chat",
+        **dict.fromkeys(
+            ("adam_beta1", "adam_beta2", "adam_epsilon"), settings.optim == "sgd" and "optim is sgd"
+        ),
+    }
+    for name, reason in idle.items():
+        if reason and name in given:
+            raise OptionError(f"{name} would have no effect: {reason}. Remove it.")

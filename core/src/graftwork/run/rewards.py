@@ -1,0 +1,117 @@
+"""Checks what reward providers return, weighs it into the rollouts, and sums it up as metrics."""
+
+import statistics
+from collections.abc import Iterable, Mapping
+from math import isinf, isnan
+from typing import Any
+
+import attrs
+
+from graftwork.errors import PluginError
+from graftwork.functional import group_advantages
+from graftwork.records import Group, Rollout
+from graftwork.run.metrics import Means
+
+
+def _listed(values: Any) -> Any:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return (
+        list(values)
+        if isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+        else values
+    )
+
+
+def _number(name: str, value: Any, place: str) -> float | None:
+    """NaN means what `None` means: no opinion."""
+    if value is None:
+        return None
+    if not hasattr(value, "__float__") or isinf(value):
+        raise PluginError(
+            f'The reward "{name}" gave {value!r:.100} for a completion of {place}.\n'
+            "Give a finite number, or None for no opinion."
+        )
+    return None if isnan(value) else float(value)
+
+
+def _total(values: Iterable[float | None]) -> float | None:
+    given = [value for value in values if value is not None]
+    return sum(given) if given else None
+
+
+def _reward(
+    rollout: Rollout, scores: Mapping[str, Any], weights: Mapping[str, float], place: str
+) -> Rollout:
+    rewards: dict[str, float | None] = {}
+    by_turn: list[list[float | None]] = [[turn.reward] for turn in rollout.turns]
+    weighted = [turn.reward for turn in rollout.turns]
+    for name, score in scores.items():
+        weight, per_turn = weights.get(name, 1.0), _listed(score)
+        if isinstance(per_turn, list):
+            if len(per_turn) != len(rollout.turns):
+                raise PluginError(
+                    f'The reward "{name}" gave {len(per_turn)} scores for a rollout of {place} that '
+                    f"has {len(rollout.turns)} turns.\nGive one number, or one for each turn."
+                )
+            values = [_number(name, value, place) for value in per_turn]
+            for own, value in zip(by_turn, values, strict=True):
+                own.append(None if value is None else weight * value)
+        else:
+            values = [_number(name, per_turn, place)]
+        total = rewards[name] = _total(values)
+        weighted.append(None if total is None else weight * total)
+    turns = [
+        attrs.evolve(t, reward=_total(own)) for t, own in zip(rollout.turns, by_turn, strict=True)
+    ]
+    return attrs.evolve(rollout, turns=turns, rewards=rewards, reward=_total(weighted))
+
+
+def reward_groups(
+    groups: list[Group], results: Iterable[Any], weights: Mapping[str, float]
+) -> list[Group]:
+    """The groups with each provider's result written into their rollouts."""
+    scores = [dict(rollout.rewards) for group in groups for rollout in group.rollouts]
+    for result in results:
+        if not isinstance(result, Mapping):
+            raise PluginError("graftwork_reward must return {name: [a score per rollout]}.")
+        for name, given in result.items():
+            values = _listed(given)
+            if not isinstance(values, list) or len(values) != len(scores):
+                found = f"{len(values)} scores" if isinstance(values, list) else f"{values!r:.100}"
+                raise PluginError(
+                    f'The reward "{name}" returned {found} for {len(scores)} completions.\n'
+                    "Return a list with one number, or None, for each."
+                )
+            for own, value in zip(scores, values, strict=True):
+                if name in own:
+                    raise PluginError(f'Two rewards are named "{name}". Rename one.')
+                own[name] = value
+    each = iter(scores)
+    return [
+        Group(g.task, tuple(_reward(r, next(each), weights, g.task.row.place) for r in g.rollouts))
+        for g in groups
+    ]
+
+
+def summarise(groups: list[Group], metrics: Means) -> None:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+
+    def spread(mean: str, deviation: str, scores: Iterable[float | None]) -> None:
+        if given := [score for score in scores if score is not None]:
+            metrics.log(mean, statistics.fmean(given))
+            metrics.log(deviation, statistics.stdev(given) if len(given) > 1 else 0)
+
+    spread("reward", "reward_std", (rollout.reward for rollout in rollouts))
+    for name in dict.fromkeys(name for rollout in rollouts for name in rollout.rewards):
+        scores = (rollout.rewards.get(name) for rollout in rollouts)
+        spread(f"rewards/{name}/mean", f"rewards/{name}/std", scores)
+    metrics.log("completions/unscored", sum(rollout.reward is None for rollout in rollouts))
+    for group in groups:
+        signal = any(group_advantages(rollout.reward for rollout in group.rollouts))
+        metrics.log("frac_reward_zero_std", not signal)
+    metrics.log("completions/clipped_ratio", statistics.fmean(r.truncated for r in rollouts))
+    for kind, own in (("", rollouts), ("terminated_", [r for r in rollouts if not r.truncated])):
+        lengths = [len(rollout.sampled_ids) for rollout in own] or [0]
+        metrics.log(f"completions/mean_{kind}length", statistics.fmean(lengths))
+        metrics.log(f"completions/min_{kind}length", min(lengths))
+        metrics.log(f"completions/max_{kind}length", max(lengths))

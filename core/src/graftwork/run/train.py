@@ -1,0 +1,186 @@
+"""`graftwork.train`: sets a run up, cheapest checks first, and then runs the loop."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import attrs
+import torch
+from accelerate import Accelerator
+from accelerate.utils import set_seed
+
+from graftwork.data.dataset import Dataset
+from graftwork.errors import OptionError, PluginError, TrainingError
+from graftwork.manager import Hooks, Plugin
+from graftwork.model.hardware import choose_precision
+from graftwork.model.loading import Loader
+from graftwork.model.scorer import Scorer
+from graftwork.run import loop
+from graftwork.run.explorer import Explorer, SingleTurn
+from graftwork.run.feed import Feed
+from graftwork.run.folder import Folder, described, versions
+from graftwork.run.inputs import Inputs
+from graftwork.run.models import declared_models, load_networks, router_coefficient
+from graftwork.run.optimiser import Optimiser
+from graftwork.run.progress import progress
+from graftwork.run.recipe import Recipe, resolve
+from graftwork.run.reward_funcs import RewardFuncs
+from graftwork.run.trainer import Trainer
+from graftwork.run.vocabulary import make_encoder
+from graftwork.terminal import say
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Run:
+    """A finished run. It is also a path, so it can be the `model` of the next."""
+
+    model: Any = attrs.field(repr=False)
+    tokenizer: Any = attrs.field(repr=False)
+    metrics: list[dict[str, float]] = attrs.field(repr=False)
+    """The lines of metrics.jsonl."""
+    output_dir: Path
+
+    def __fspath__(self) -> str:
+        return str(self.output_dir)
+
+
+def train(algorithm: Any, /, **options: Any) -> Run:
+    """Train a model, and save it in `output_dir`.
+
+    `algorithm` is an installed name, `file.py`, or an object. The options are those that
+    `graftwork train ALGORITHM --help` lists, and `config` names a YAML file with more of them.
+    """
+    try:
+        return _train(resolve(algorithm, options))
+    except torch.OutOfMemoryError as error:
+        raise TrainingError(
+            "The device ran out of memory.\nLower microbatch_tokens or set gradient_checkpointing: "
+            "neither changes the result."
+        ) from error
+
+
+def _train(recipe: Recipe) -> Run:
+    settings, online = recipe.settings, recipe.algorithm.online
+    folder = Folder(settings.output_dir)
+    rewards = RewardFuncs(settings.reward_funcs)
+    hooks, samples_itself = _hooks(recipe, rewards)
+    accelerator = _accelerator()
+    precision = choose_precision(settings.precision, accelerator.device)
+    notices: list[str] = []
+
+    def notify(notice: str) -> None:
+        notices.append(notice)
+        say(notice)
+
+    loader = Loader(settings.model_init_kwargs, settings.trust_remote_code)
+    encoder, added = make_encoder(settings, loader, loader.config(settings.model), notify)
+    hooks.shared.update(encoder=encoder, settings=MappingProxyType(recipe.core_options()))
+    inputs = Inputs(recipe, encoder)
+    dataset, held_out, further = inputs.load()
+    say("\n".join(inputs.lines()))
+    for advice in inputs.review():
+        notify(advice)
+    if online and not samples_itself:  # else the rollouts may bring further arguments
+        rewards.check(dataset.column_names)
+
+    set_seed(settings.seed)
+    networks = load_networks(
+        recipe, loader, encoder, accelerator.device, grow=bool(added), notify=notify
+    )
+    policy = networks["policy"]
+    scorer = Scorer(
+        networks,
+        precision=precision,
+        temperature=settings.temperature,
+        budget=settings.microbatch_tokens,
+    )
+    trainer = Trainer(hooks, scorer, accelerator, router_coefficient(settings, policy))
+    for provider in hooks.all("graftwork_setup"):
+        provider(rows=dataset, score=scorer.score)
+
+    with ExitStack() as stack:
+        explorer = None
+        if online:
+            weights = dict(zip(rewards.functions, settings.reward_weights or (), strict=False))
+            explorer = stack.enter_context(
+                closing(Explorer(hooks, scorer, encoder, settings, weights))
+            )
+        feed = Feed(hooks, scorer, settings, dataset, further, explorer)
+        rates = {
+            networks[name]: settings.learning_rate
+            if spec.learning_rate is None
+            else spec.learning_rate
+            for name, spec in declared_models(recipe).items()
+            if spec.trained
+        }
+        optimiser = Optimiser(rates, settings, feed.total_steps, accelerator)
+        record = _record(recipe, rewards, inputs, dataset)
+        record |= {"device": str(accelerator.device), "precision": precision}
+        stack.enter_context(
+            folder.running({**record, "steps": feed.total_steps, "notices": notices})
+        )
+
+        say(f"Training {recipe.plugins[0].name} on {accelerator.device} in {precision}.")
+        metrics = []
+        with progress(feed.total_steps) as advance:
+            for line in loop.steps(
+                feed, trainer, optimiser, recipe.plugins, held_out, settings.eval_steps
+            ):
+                metrics.append(line)
+                folder.log(line)
+                advance(line)
+        folder.save(policy.model, encoder.tokenizer, encoder._taught_stop_ids)
+    say(f"Saved in {folder.path}.")
+    return Run(
+        model=policy.model, tokenizer=encoder.tokenizer, metrics=metrics, output_dir=folder.path
+    )
+
+
+def _hooks(recipe: Recipe, rewards: RewardFuncs) -> tuple[Hooks, bool]:
+    """The run's plugins with the core's defaults, and whether one of them does the rollouts."""
+    hooks, name = Hooks(recipe.plugins), recipe.plugins[0].name
+    hooks.one("graftwork_collate")
+    if not hooks.all("graftwork_loss"):
+        raise PluginError(f'The algorithm "{name}" must implement graftwork_loss.')
+    samplers, rewarders = hooks.all("graftwork_rollout"), hooks.all("graftwork_reward")
+    if not recipe.algorithm.online:
+        for provider in samplers + rewarders:
+            raise OptionError(
+                f"{provider} would have no effect: {name} does not sample. Remove it."
+            )
+        return hooks, False
+    if not (samplers or rewarders or rewards.functions):
+        raise OptionError(f"{name} needs a reward. Give one as --reward_funcs file.py:function.")
+    defaults = [Plugin("reward_funcs", rewards)] + (
+        [] if samplers else [Plugin("single turn", SingleTurn())]
+    )
+    hooks = Hooks(recipe.plugins + defaults)
+    hooks.one("graftwork_rollout")
+    return hooks, bool(samplers)
+
+
+def _accelerator() -> Accelerator:
+    # Precision is the scorer's business: Accelerate's own setting is fixed once per process.
+    accelerator = Accelerator()
+    if accelerator.num_processes > 1:
+        raise OptionError(
+            "A run takes one process. Start it without torchrun or accelerate launch."
+        )
+    accelerator.gradient_accumulation_steps = 1  # whatever the environment says
+    return accelerator
+
+
+def _record(
+    recipe: Recipe, rewards: RewardFuncs, inputs: Inputs, dataset: Dataset
+) -> dict[str, Any]:
+    algorithm, *addons = recipe.plugins
+    options = described(recipe.core_options()) | described(algorithm.options)
+    packages = {name: v for plugin in recipe.plugins for name, v in plugin.packages.items()}
+    return {
+        "algorithm": algorithm.name,
+        "options": options | {addon.name: described(addon.options) for addon in addons},
+        "packages": versions(packages | rewards.packages),
+        "data_fingerprint": dataset.fingerprint,
+        "data": inputs.as_json(),
+    }

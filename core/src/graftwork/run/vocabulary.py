@@ -1,0 +1,72 @@
+"""A run's tokenizer and encoder, from its options. No weights are loaded."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from graftwork.data.encoder import Encoder
+from graftwork.errors import ModelError, OptionError
+from graftwork.model.loading import Loader, context_length
+from graftwork.run.options import Settings
+
+
+def make_encoder(
+    settings: Settings, loader: Loader, config: Any, notify: Callable[[str], None]
+) -> tuple[Encoder, list[str]]:
+    """The encoder, and the tokens that were added to its vocabulary. `config` may be `None`."""
+    tokenizer = loader.tokenizer(settings.tokenizer, settings.model)
+    known = tokenizer.get_vocab()
+    eos_token = settings.eos_token
+    if settings.chat_template_path is not None:
+        adopted = _adopt_template(tokenizer, str(settings.chat_template_path), loader)
+        eos_token = eos_token or adopted
+    if eos_token is not None:
+        if eos_token not in known and eos_token not in str(tokenizer.chat_template or ""):
+            raise OptionError(
+                f'eos_token "{eos_token}" is neither in the vocabulary nor in the chat template. '
+                "Check its spelling."
+            )
+        tokenizer.add_special_tokens({"eos_token": eos_token})
+    if added := sorted(tokenizer.get_vocab().keys() - known.keys()):
+        notify(f"New tokens are added to the vocabulary: {' '.join(added)}")
+    if tokenizer.chat_template:
+        for name in settings.chat_template_kwargs:
+            if name not in str(tokenizer.chat_template):
+                raise OptionError(
+                    f"chat_template_kwargs has {name}, which the chat template never reads. Remove it."
+                )
+
+    limit, context = settings.max_length, context_length(config) if config else None
+    if context is not None and (limit is None or limit > context):
+        if limit is not None:
+            notify(f"max_length is {context}, which is the model's context, and not {limit}.")
+        limit = context
+    encoder = Encoder(
+        tokenizer,
+        max_length=limit,
+        chat=settings.chat,
+        system_prompt=settings.system_prompt,
+        chat_template_kwargs=settings.chat_template_kwargs,
+        model_eos_ids=loader.eos_ids(settings.model, config),
+    )
+    return encoder, added
+
+
+def _adopt_template(tokenizer: Any, source: str, loader: Loader) -> str | None:
+    """Set the chat template. Another tokenizer also gives its marker tokens and its stop token."""
+    path = Path(source).expanduser()
+    if path.is_file() or path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".txt"):
+        try:
+            tokenizer.chat_template = path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise OptionError(
+                f"chat_template_path {source} cannot be read: {error}.\nGive a UTF-8 Jinja file."
+            ) from error
+        return None
+    donor = loader.tokenizer(source, None)
+    if not donor.chat_template:
+        raise ModelError(f'"{source}" has no chat template. Give chat_template_path one that has.')
+    tokenizer.chat_template = donor.chat_template
+    markers = donor.added_tokens_decoder.values()
+    tokenizer.add_tokens([token for token in markers if token.content in str(donor.chat_template)])
+    return str(donor.eos_token) if str(donor.eos_token) in str(donor.chat_template) else None

@@ -1,0 +1,74 @@
+"""What a loss reads from the models: a few numbers per trained token, never the logits."""
+
+from collections.abc import Callable
+from itertools import count
+
+import attrs
+from torch import Tensor
+
+
+@attrs.frozen
+class Reading:
+    """One thing that a loss asks of the models."""
+
+    field: str
+    models: tuple[str, ...]
+    function: Callable[..., Tensor] | None = attrs.field(default=None, eq=False)
+
+
+class ModelScores:
+    """One model's scores at the trained tokens. The core computes only those that are read.
+
+    In an online run, a language model's scores are taken at the sampling temperature.
+    """
+
+    def __init__(self, model: str, read: Callable[[Reading], Tensor]) -> None:
+        self._read: Callable[[str], Tensor] = lambda field: read(Reading(field, (model,)))
+
+    @property
+    def logprobs(self) -> Tensor:
+        """[T] log p(token | the tokens before it)."""
+        return self._read("logprobs")
+
+    @property
+    def old_logprobs(self) -> Tensor:
+        """[T] The policy's `logprobs` when the batch was collated, without gradient."""
+        return self._read("old_logprobs")
+
+    @property
+    def entropy(self) -> Tensor:
+        """[T] The entropy of the distribution that predicts the token."""
+        return self._read("entropy")
+
+    @property
+    def greedy(self) -> Tensor:
+        """[T] Whether the token is the model's most likely one."""
+        return self._read("greedy")
+
+    @property
+    def values(self) -> Tensor:
+        """[T] A classifier's first output just before the token: the value of that state."""
+        return self._read("values")
+
+    @property
+    def outputs(self) -> Tensor:
+        """[T, num_labels] A classifier's outputs having read the token."""
+        return self._read("outputs")
+
+
+class Scores:
+    """The scores of the run's models, by name: `scores["policy"].logprobs`."""
+
+    def __init__(self, read: Callable[[Reading], Tensor]) -> None:
+        self._read = read
+        self._calls = count()
+
+    def __getitem__(self, model: str) -> ModelScores:
+        return ModelScores(model, self._read)
+
+    def map_logits(self, function: Callable[..., Tensor], *models: str) -> Tensor:
+        """[T] `function(logits, ...)`, with one [n, vocabulary] argument per model, giving [n].
+
+        The core calls it on a few tokens at a time, so it may use nothing from the batch.
+        """
+        return self._read(Reading(f"map_logits {next(self._calls)}", models, function))
