@@ -1,4 +1,4 @@
-"""Makes graftwork-suite depend on the packages in this repository, without asking an index for them.
+"""Makes graftwork-suite depend on the packages in this repository, without asking an index.
 
 From a checkout, its wheel depends on each package by its folder. From the sdist, as under
 `python -m build`, it depends on them by version, and their wheels are built beside its own.
@@ -31,7 +31,7 @@ class Dependencies(MetadataHookInterface):
         metadata["optional-dependencies"] = {"contrib": by_folder("contrib/*")}
 
 
-class Distributions(BuildHookInterface):
+class Distributions(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         found = members(self.root, "core", "plugins/*", "contrib/*")
         if self.target_name == "sdist":  # whose metadata the wheel built from it inherits

@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from graftwork.records import Example, Sequence
+from graftwork.records import Example, Extra, Sequence
 from graftwork.terms import Unit
 
 
@@ -62,13 +62,13 @@ def _sum(values: Tensor, index: Tensor, size: int) -> Tensor:
 
 
 def _columns(
-    owners: list[Sequence] | list[Example], counts: list[int], device: torch.device
+    owners: list[Mapping[str, Extra]], counts: list[int], device: torch.device
 ) -> dict[str, Tensor]:
     columns = {}
-    for name in dict.fromkeys(name for owner in owners for name in owner.extras):
+    for name in dict.fromkeys(name for owner in owners for name in owner):
         values: list[Any] = []
         for owner, count in zip(owners, counts, strict=True):
-            value = owner.extras.get(name, False)  # False promotes to the type of the others
+            value = owner.get(name, False)  # False promotes to the type of the others
             values += value if isinstance(value, tuple) else [value] * count
         if len(values) != sum(counts):
             raise ValueError(f'the extra "{name}" of an example must be one number')
@@ -87,8 +87,8 @@ def flatten(examples: list[Example], device: torch.device) -> Batch:
     return Batch(
         examples=tuple(examples),
         ids=integers([token for s in sequences for token in compress(s.ids, s.trained)]),
-        extras=_columns(sequences, lengths, device),
-        example_extras=_columns(examples, [1] * len(examples), device),
+        extras=_columns([s.extras for s in sequences], lengths, device),
+        example_extras=_columns([e.extras for e in examples], [1] * len(examples), device),
         sequence_of_token=torch.repeat_interleave(integers(lengths)),
         example_of_sequence=torch.repeat_interleave(integers([len(e.sequences) for e in examples])),
         index_in_step=torch.arange(len(examples), device=device),

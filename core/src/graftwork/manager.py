@@ -42,9 +42,9 @@ def blame(culprit: str, function: Callable[..., Any], *allowed: type[Exception])
     """Report an exception from a plugin's or user's function as theirs, with its line."""
     try:
         yield
-    except (GraftworkError, *allowed):
-        raise
     except Exception as error:
+        if isinstance(error, (GraftworkError, *allowed)):
+            raise
         code = getattr(inspect.unwrap(function), "__code__", None)
         place = describe(error, getattr(code, "co_filename", None))
         raise PluginError(f"{culprit} raised {place}") from error

@@ -54,15 +54,15 @@ def _info(point: metadata.EntryPoint, kind: str) -> PluginInfo:
         kind=kind,
         distribution=fields["Name"],
         version=fields["Version"],
-        status="incompatible" if _unmet_core_requirement(point.dist) else status,
+        status="incompatible" if _unmet_core_requirement(point.dist.requires or []) else status,
         summary=fields.get("Summary") or "",
     )
 
 
-def _unmet_core_requirement(distribution: metadata.Distribution) -> str | None:
+def _unmet_core_requirement(requirements: list[str]) -> str | None:
     from packaging.requirements import InvalidRequirement, Requirement
 
-    for line in distribution.requires or []:
+    for line in requirements:
         if not line.lower().startswith("graftwork"):
             continue
         try:
@@ -70,9 +70,9 @@ def _unmet_core_requirement(distribution: metadata.Distribution) -> str | None:
         except InvalidRequirement:
             return line
         applies = needed.marker is None or needed.marker.evaluate({"extra": ""})
-        if applies and needed.name.lower() == "graftwork":
-            if not needed.specifier.contains(metadata.version("graftwork"), prereleases=True):
-                return line
+        fits = needed.specifier.contains(metadata.version("graftwork"), prereleases=True)
+        if applies and needed.name.lower() == "graftwork" and not fits:
+            return line
     return None
 
 
@@ -108,7 +108,7 @@ def _load_installed(kind: str, name: str) -> tuple[Any, dict[str, str]]:
     (point,), (package,) = points, packages
     assert point.dist is not None
     origin = f'The {kind} "{name}" ({package.distribution} {package.version})'
-    if needed := _unmet_core_requirement(point.dist):
+    if needed := _unmet_core_requirement(point.dist.requires or []):
         raise PluginError(
             f"{origin} needs {needed}, but this is graftwork {metadata.version('graftwork')}.\n"
             "Install versions of the two that fit each other."

@@ -1,6 +1,6 @@
 """Splits `ALGORITHM --name value ...`. What the values mean is decided as for YAML and Python.
 
-Not argparse's job: which flags exist depends on the algorithm, on the config file and on other flags.
+Not argparse's job: which flags exist depends on the algorithm, the config file and other flags.
 """
 
 from graftwork.errors import OptionError
@@ -18,7 +18,7 @@ def split_flags(argv: list[str]) -> tuple[str | None, dict[str, Words]]:
             name = flag[2:].replace("-", "_")
             if name in flags:
                 raise OptionError(
-                    f"{flag} is given twice. Give it once, with a list's values separated by spaces."
+                    f"{flag} is given twice. Give it once; a list's values are separated by spaces."
                 )
             words = flags[name] = [value] if has_value else []
         else:

@@ -15,7 +15,7 @@ from graftwork.cli.flags import installed_algorithms
 from graftwork.manager import load_plugin
 from graftwork.run.options import GROUPS, OnlineOptions, Settings
 from graftwork.run.recipe import defaults, load_algorithm, options_class
-from graftwork.run.values import Words, build, option_types
+from graftwork.run.values import Words, build, is_choice, option_types
 
 
 def option_help(cls: type) -> dict[str, str]:
@@ -37,7 +37,7 @@ def _entries(cls: type, changed: Mapping[str, Any], prefix: str = "") -> Iterato
     texts, width = option_help(cls), min(shutil.get_terminal_size().columns, 100)
     for name, kind in option_types(cls).items():
         default = changed.get(prefix + name, attrs.fields_dict(cls)[name].default)
-        choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
+        choices = typing.get_args(kind) if is_choice(kind) else ()
         line = f"  --{prefix}{name}" + (f" {{{','.join(map(str, choices))}}}" if choices else "")
         if isinstance(default, tuple | list):
             default = " ".join(map(str, default)) or None
@@ -52,7 +52,7 @@ def _entries(cls: type, changed: Mapping[str, Any], prefix: str = "") -> Iterato
 def help_text(usage: str, algorithm: str | None, flags: Mapping[str, Words]) -> str:
     usage = f"usage: {usage}\n\nOptions may also stand in the config file; flags beat the file."
     if algorithm is None:
-        return f"{usage}\nPut an algorithm before --help to see its options.\n\n{installed_algorithms()}"
+        return f"{usage}\n`ALGORITHM --help` lists them.\n\n{installed_algorithms()}"
     plugin, declared = load_algorithm(algorithm)
     changed = defaults(declared)
     sections = [(plugin.name, options_class(plugin), "")]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftwork.data import findings
-from graftwork.data.json_files import Unreadable
+from graftwork.data.json_files import UnreadableError
 from graftwork.data.report import Report
 from graftwork.data.sources import Source
 from graftwork.data.store import Store
@@ -34,7 +34,7 @@ def encoded(
                 report.drop(place, drop.reason, drop.needs)
                 rows = []
             except DataError as error:
-                if isinstance(error, Unreadable):
+                if isinstance(error, UnreadableError):
                     raise DataError(f"{place}: {error}") from None
                 if not skip_bad_rows:
                     remedy = "Or set skip_bad_rows, to leave such rows out and list them."
@@ -122,7 +122,7 @@ class Dataset:
         return rows
 
     def batch(self, number: int, size: int) -> list[Row]:
-        """Batch `number`, from 0. An epoch's last batch is short: no row is left out or repeated."""
+        """Batch `number`, from 0. An epoch's last batch is short: no row is lost or repeated."""
         epoch, index = divmod(number, ceil(len(self) / size))
         start = epoch * len(self)
         return self.rows(start + index * size, start + min((index + 1) * size, len(self)))

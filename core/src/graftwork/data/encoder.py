@@ -55,7 +55,7 @@ class Encoder:
         return self._tokens.decode(token for token in ids if token not in hidden)
 
     def note(self, remark: str) -> None:
-        """From a row parser: tell the user about a change to this row. Equal remarks are counted."""
+        """From a row parser: tell the user about this row. Equal remarks are counted."""
         findings.note(remark)
 
     def prompt(self, row: Row) -> Row:
@@ -166,7 +166,9 @@ class Encoder:
                 continue
             prompt, text = self._template.turn(messages[:index], messages[index], kwargs)
             context = self.encode(prompt)
-            ids = self._tokens.continuation(prompt, context, text)
+            ids = self._tokens.continuation(
+                prompt, context, text.removesuffix(self._tokens.trailer)
+            )
             ids = self._tokens.stopped(ids, self._tokens.turn_end_id)
             turns.append((self._tokens.nonempty(context), ids))
         return join_turns(turns)

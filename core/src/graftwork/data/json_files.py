@@ -57,7 +57,7 @@ def read_json(file: TextIO) -> Found:
                 yield number, error
 
 
-class Unreadable(DataError):
+class UnreadableError(DataError):
     """A fault after which the rest of the file cannot be found, so the row cannot be skipped."""
 
 
@@ -88,18 +88,18 @@ class _Stream:
             try:
                 value, end = DECODER.raw_decode(self._text, self._at)
             except RecursionError:
-                return Unreadable(TOO_DEEP)
+                return UnreadableError(TOO_DEEP)
             except ValueError as error:
                 if not isinstance(error, json.JSONDecodeError):
-                    return Unreadable(_invalid(error))
+                    return UnreadableError(_invalid(error))
                 ran_out = error.pos + 16 > len(self._text) or "Unterminated" in error.msg
                 if ran_out and len(self._text) - self._at > MAX_CHARACTERS:
-                    return Unreadable(TOO_LARGE)
+                    return UnreadableError(TOO_LARGE)
                 offset = error.pos - self._at
                 if ran_out and self._more():
                     continue
                 self._advance(self._at + offset)
-                return Unreadable(_invalid(error))
+                return UnreadableError(_invalid(error))
             self._advance(end)
             return value
 
@@ -113,6 +113,9 @@ class _Stream:
                 self._at += 1
             else:
                 line, value = self._line, self._value()
-                yield self._line if isinstance(value, Unreadable) else line, value
+                yield self._line if isinstance(value, UnreadableError) else line, value
         if in_array:
-            yield self._line, Unreadable("the file ends before its closing ].\nIs it complete?")
+            yield (
+                self._line,
+                UnreadableError("the file ends before its closing ].\nIs it complete?"),
+            )

@@ -9,8 +9,8 @@ from graftwork.data.shapes import first_of, missing
 from graftwork.errors import DataError, DropRow
 from graftwork.records import Row, Sequence
 
-_WORDS = {"true": True, "false": False}
-_LABELS = {**_WORDS, "1": True, "0": False, "1.0": True, "0.0": False, "yes": True, "no": False}
+_LABELS = dict.fromkeys(("true", "yes", "1", "1.0"), True)
+_LABELS |= dict.fromkeys(("false", "no", "0", "0.0"), False)
 
 
 def supervised_rows(
@@ -18,10 +18,10 @@ def supervised_rows(
 ) -> list[Row]:
     """Demonstrations. Long raw text becomes several rows."""
     label = row.columns.get("label")
-    is_answer = label is row.columns.get("completion")  # as under `columns completion=label`
-    if first_of(row.columns, "completion") and not is_answer:
-        if _WORDS.get(str(label).strip().lower()) is False:
-            raise DropRow('"label" is false, so the answer is not one to imitate')
+    # Under `columns completion=label`, the label is the answer.
+    is_judged = first_of(row.columns, "completion") and label is not row.columns["completion"]
+    if is_judged and str(label).strip().lower() == "false":
+        raise DropRow('"label" is false, so the answer is not one to imitate')
     sequences = encoder.completion(row, train_prompt=train_prompt)
     if findings.current().shape != "text" or len(sequences) == 1:
         return [row.with_sequences(sequences)]
@@ -59,7 +59,7 @@ def stepwise_rows(
 ) -> list[Row]:
     """A "prompt", its steps in "completions", and their "labels"; null leaves a step unlabelled.
 
-    The trained tokens are the last of each labelled step, separator included, with the extra "label".
+    The last token of each labelled step, after its separator, is trained, with the extra "label".
     """
     if not (first_of(row.columns, "completions") and first_of(row.columns, "labels")):
         wanted = '"prompt", "completions" and "labels"'

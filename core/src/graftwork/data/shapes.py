@@ -53,7 +53,7 @@ def missing(columns: Columns, wanted: str, example: str) -> DataError:
     names = ", ".join(f'"{k}"' + (" (null)" if v is None else "") for k, v in columns.items())
     return DataError(
         f"the row needs {wanted}, but has {names or 'no columns'}.\n"
-        f"Fill in what is missing or, if the columns have other names, map them: --columns {example}"
+        f"Fill in what is missing, or map columns that have other names: --columns {example}"
     )
 
 
@@ -114,8 +114,8 @@ class Shapes:
                 raise missing(columns, '"prompt" or "messages"', "prompt=question")
             prompt, _ = _split_shared([read_messages(side, "chosen") for side in sides])
         elif origin in CONVERSATIONS and isinstance(prompt, list):
-            if prompt[-1]["role"] == "assistant":
-                prompt, answers = prompt[:-1], [prompt[-1:]]
+            end = len(prompt) - (prompt[-1]["role"] == "assistant")
+            prompt, answers = prompt[:end], [prompt[end:]] if prompt[end:] else []
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             raise DataError("the prompt is empty.\nFill it in, or remove the row.")
         return self._finish(columns, prompt, answers, origin or "prompt shared by a pair")
@@ -165,7 +165,7 @@ class Shapes:
         elif prompt is None and (conversations or self.chat or self.system_prompt is not None):
             raise missing(columns, 'a "prompt" to make a conversation of', "prompt=question")
         shape = " + ".join([origin, *names] if origin else names)
-        return self._finish(columns, prompt or "" if prompt != [] else [], answers, shape)
+        return self._finish(columns, "" if prompt is None else prompt, answers, shape)
 
     def _finish(self, columns: Columns, prompt: Part, answers: list[Part], shape: str) -> Exchange:
         """Bring the parts to one form, and add the system message and the template's arguments."""

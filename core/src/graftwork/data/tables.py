@@ -5,12 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, islice
+from operator import attrgetter
 from typing import Any, TextIO
 
 import attrs
 
 from graftwork.data.columns import fold
-from graftwork.data.json_files import Found, Unreadable, lines
+from graftwork.data.json_files import Found, UnreadableError, lines
 from graftwork.data.limits import MAX_CHARACTERS, TOO_LARGE, parse_json
 from graftwork.data.messages import is_conversation
 from graftwork.errors import DataError
@@ -23,48 +24,49 @@ _QUOTING = 'Put a cell that holds the separator, a line break or a " in quotes, 
 
 @attrs.frozen
 class _Header:
+    """A line of the file, read as if it were the header."""
+
     line: int
     names: list[str]
     delimiter: str
     spaced: bool
     """Typed as `a, b`: the space belongs to the separator, not to the cell."""
+    known: int
+    width: int
+
+
+def _as_header(line: int, text: str, delimiter: str, wanted: Collection[str]) -> _Header:
+    cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+    names = [cell.strip() for cell in cells]
+    filled = [fold(name) for name in names if name]
+    later = text.rstrip().rstrip(delimiter).split(delimiter)[1:]
+    spaced = bool(later) and all(cell.startswith(" ") for cell in later)
+    return _Header(line, names, delimiter, spaced, len({*filled} & {*wanted}), len(filled))
 
 
 def _find_header(sample: list[str], delimiters: str, wanted: Collection[str]) -> _Header | None:
-    """The first line that names the most wanted columns; failing that, the first full line."""
-    candidates = []
-    for delimiter in delimiters:
-        rows = [
-            next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            for line in sample
-        ]
-        widths = Counter(sum(map(bool, map(str.strip, row))) for row in rows if any(row))
-        usual = max(widths, key=lambda width: (widths[width], width), default=0)
-        for number, row in enumerate(rows, 1):
-            filled = [fold(name) for name in row if name.strip()]
-            known = len(set(filled) & set(wanted))
-            if (
-                filled
-                and (known or len(filled) >= usual)
-                and not sample[number - 1].startswith("sep=")
-            ):
-                parts = sample[number - 1].rstrip().rstrip(delimiter).split(delimiter)[1:]
-                spaced = bool(parts) and all(part.startswith(" ") for part in parts)
-                header = _Header(number, [name.strip() for name in row], delimiter, spaced)
-                full = len(filled) >= usual
-                candidates.append(
-                    (
-                        (
-                            known > 0,
-                            full and known > 0,
-                            -number if known else usual,
-                            known,
-                            len(filled),
-                        ),
-                        header,
-                    )
-                )
-    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+    """The first line that names wanted columns; failing that, the first as wide as most are."""
+    candidates = [
+        max(
+            (_as_header(line, text, d, wanted) for d in delimiters),
+            key=attrgetter("known", "width"),
+        )
+        for line, text in enumerate(sample, 1)
+        if _holds_text(text)
+    ]
+    for index, header in enumerate(candidates):
+        # One wanted name may be chance: a cell of a data row, or a title such as "Prompt".
+        is_data = any(above.width >= max(header.width, 2) for above in candidates[:index])
+        is_title = header.width == 1 and any(below.known > 1 for below in candidates[index:])
+        if header.known > 1 or (header.known and not is_data and not is_title):
+            return header
+    usual = Counter(header.width for header in candidates).most_common(1)
+    return next((header for header in candidates if header.width >= usual[0][0]), None)
+
+
+def _holds_text(line: str) -> bool:
+    """Not blank, not only separators, and not Excel's `sep=;`."""
+    return bool(line.strip(',;|" \t\n')) and not line.startswith("sep=")
 
 
 def _whole_lines(file: TextIO) -> Iterator[str]:
@@ -84,12 +86,14 @@ def read_table(
         header = _find_header(sample, delimiter + ",;\t|".replace(delimiter, ""), wanted)
         if header is None:
             return
-        above = [text for text in sample[: header.line - 1] if text.strip(",;\t \n")]
-        if above and not above[-1].startswith("sep="):
+        if any(map(_holds_text, sample[: header.line - 1])):
             remark(f"line {header.line} is the header, and the text above it is not data")
         named = Counter(fold(name) for name in header.names if name)
         if repeated := [name for name, count in named.items() if count > 1]:
-            yield header.line, Unreadable(f'two columns are named "{repeated[0]}".\nRename one.')
+            yield (
+                header.line,
+                UnreadableError(f'two columns are named "{repeated[0]}".\nRename one.'),
+            )
         reader = csv.reader(
             chain(sample[header.line :], source),
             delimiter=header.delimiter,
@@ -105,7 +109,7 @@ def read_table(
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         problem = f"its quotes do not match ({error}).\n{_QUOTING}"
-        yield line, Unreadable(TOO_LARGE if "field limit" in str(error) else problem)
+        yield line, UnreadableError(TOO_LARGE if "field limit" in str(error) else problem)
 
 
 def _row(names: list[str], cells: list[str]) -> dict[str, Any] | DataError:

@@ -1,5 +1,6 @@
 """Renders conversations with an unmodified chat template, and notices what it leaves out."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from os.path import commonprefix
@@ -54,7 +55,7 @@ class Template:
             # The generation prompt opens something, such as a think block, that this turn lacks.
             # The answer then starts where the prompt and any other answer would part.
             other = self.render([*history, {"role": "assistant", "content": _MARK}], kwargs)
-            shared = commonprefix([prompt, whole, other])
+            shared = re.sub(r"<[^<>]*\Z", "", commonprefix([prompt, whole, other]))  # no half tag
             if len(shared) >= len(commonprefix([prompt, self.render(history, kwargs)])):
                 prompt = shared
             else:
@@ -85,7 +86,7 @@ class Template:
 
     def _check_answer(self, answer: Message, prompt: str, whole: str) -> None:
         written = whole[len(prompt) :]
-        thought, closed, text = answer["content"].rpartition("</think>")
+        thought, _, text = answer["content"].rpartition("</think>")
         thought = answer.get("reasoning_content") or thought.replace("<think>", "")
         if thought.strip() not in written:
             findings.note("the chat template drops the reasoning of an answer")
@@ -93,21 +94,18 @@ class Template:
         for name in {call["function"]["name"] for call in calls}:
             if written.count(name) < sum(call["function"]["name"] == name for call in calls):
                 raise DataError(f'the chat template drops the call to "{name}".\n{_REMEDY}')
-        if text.strip() not in written:
-            what = "text beside a tool call" if calls else "the text of an answer"
-            if calls or not closed:
-                self._refuse_if_dropped(what, answer)
-
-    def _refuse_if_dropped(self, what: str, message: Message) -> None:
-        """The text is not there as written, but a template may have only escaped or trimmed it."""
-        if not self._keeps([{**message, "content": _MARK}]):
-            raise DataError(f"the chat template drops {what}.\n{_REMEDY}")
+        # A template may have only escaped or trimmed the text, so ask it again with a marker.
+        if text.strip() not in written and not self._keeps([{**answer, "content": _MARK}]):
+            raise DataError(f"the chat template drops the text of an answer.\n{_REMEDY}")
 
     def check_context(self, messages: list[Message], kwargs: Mapping[str, Any]) -> None:
         """Refuse a conversation whose tools, calls, results or system message would vanish."""
         needs = {
             "the tool schemas": bool(kwargs.get("tools")),
             "tool calls": any("tool_calls" in message for message in messages),
+            "text beside a tool call": any(
+                "tool_calls" in m and m["content"].strip() for m in messages
+            ),
             "tool results": any(message["role"] == "tool" for message in messages),
             "the system message": messages[0]["role"] == "system",
         }
@@ -135,6 +133,7 @@ class Template:
         kept = {
             "the tool schemas": self._keeps([], tools=[{"type": "function", "function": schema}]),
             "tool calls": self._keeps([call(_MARK)]),
+            "text beside a tool call": self._keeps([{**call("act"), "content": _MARK}]),
             "tool results": self._keeps([call("act"), result]),
             "the system message": self._keeps([{"role": "system", "content": _MARK}], first=True),
         }

@@ -1,10 +1,11 @@
 """Text to token ids: exactly one start token, exactly one stop token, and a clean seam between."""
 
 from collections.abc import Iterable
-from os.path import commonprefix
+from itertools import dropwhile, takewhile
 from typing import Any
 
 from graftwork.errors import DataError, ModelError
+from graftwork.records import shared_length
 
 Ids = tuple[int, ...]
 
@@ -15,13 +16,24 @@ class Tokens:
         if tokenizer.eos_token_id is None:
             raise ModelError("The tokenizer has no end-of-sequence token. Name one with eos_token.")
         self.eos_id: int = tokenizer.eos_token_id
-        # The token that closes a turn in the template is not always among the declared ones.
-        added = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-        ending = [i for i in self.encode(turn_ending) if self.decode([i]).strip()]
-        self.turn_end_id = ending[0] if ending and ending[0] in added else self.eos_id
-        self.stop_ids = frozenset({self.eos_id, self.turn_end_id, *model_eos_ids})
+        declared = {self.eos_id, *model_eos_ids}
+        self.turn_end_id = self._terminator(turn_ending, declared)
+        self.trailer = turn_ending.partition(self.decode([self.turn_end_id]))[2]
+        """What the template writes after the turn has ended."""
+        self.stop_ids = frozenset({self.turn_end_id, *declared})
         bare, dressed = self.encode("a"), tuple(tokenizer.encode("a"))
         self._start: Ids = dressed[: dressed.index(bare[0])] if bare else ()
+
+    def _terminator(self, turn_ending: str, declared: set[int]) -> int:
+        """The token that closes a turn in the template. It is not always declared as a stop."""
+        special = {i for i, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        ending = list(dropwhile(self._is_blank, self.encode(turn_ending)))
+        closers = list(takewhile(special.__contains__, ending))
+        if not closers:
+            return self.eos_id
+        # If words follow the markers, the later ones are the header of the next turn.
+        is_all = all(map(self._is_blank, ending[len(closers) :]))
+        return next((i for i in closers if i in declared), closers[-1 if is_all else 0])
 
     def encode(self, text: str) -> Ids:
         try:
@@ -35,13 +47,16 @@ class Tokens:
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
+    def _is_blank(self, token: int) -> bool:
+        return not self.decode([token]).strip()
+
     def opening(self, text: str) -> Ids:
         """Plain text at the start of a sequence, with the start token if the tokenizer adds one."""
         ids = self.encode(text)
         return ids if ids[: len(self._start)] == self._start else self._start + ids
 
     def nonempty(self, ids: Ids) -> Ids:
-        """An empty context becomes a document boundary, so that the first token can be predicted."""
+        """An empty context becomes a document boundary, to predict the first token from."""
         bos = self._tokenizer.bos_token_id
         return ids or (self.eos_id if bos is None else bos,)
 
@@ -64,7 +79,7 @@ class Tokens:
                 and self.decode(prompt_ids + ids[len(before) :]) == wanted
             ):
                 return ids[len(before) :]
-        seam = self.decode(whole[len(commonprefix([whole, prompt_ids])) :][:1])
+        seam = self.decode(whole[shared_length(whole, prompt_ids) :][:1])
         raise DataError(
             f"the prompt and the answer cannot be told apart: the token {seam!r} spans both.\n"
             "Move the boundary between them to a space or a line break."
@@ -76,6 +91,6 @@ class Tokens:
         for index in reversed(range(len(ids))):
             if ids[index] in self.stop_ids:
                 end = index
-            elif self.decode([ids[index]]).strip():
+            elif not self._is_blank(ids[index]):
                 break
         return (*ids, stop_id) if end is None else ids[: end + 1]

@@ -20,7 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from graftwork.model.tree import Indices, Tree
 
 BLOCK = 256
-"""Short branches share one attention call up to this many tokens; a call costs more than they do."""
+"""Short branches share one attention call, up to this many tokens: each call has a fixed cost."""
 
 
 @attrs.frozen(eq=False)
@@ -122,6 +122,12 @@ class TreeLayout:
 class _Route:
     layout: Layout
     window: int | None
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "_Route":
+        """Gemma 4 slices its masks, if only to take the whole."""
+        if any(part.start or part.stop is not None for part in index):
+            raise IndexError("only the whole of a route can be taken")
+        return self
 
 
 _layout: ContextVar[Layout] = ContextVar("layout")

@@ -8,7 +8,7 @@ from graftwork.errors import OptionError
 def has_bf16(device: torch.device) -> bool:
     """Whether the device has bf16 instructions. Emulated bf16 is slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "cpu":
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return False

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from graftwork.model.attention import Layout, TreeLayout, routed
@@ -60,7 +61,11 @@ class Network(nn.Module):
 
     @property
     def backbone(self) -> Any:
-        return self.model.get_decoder()
+        found = self.model.get_decoder()
+        if found.get_output_embeddings() is None:
+            return found
+        # Some families give the model with its head.
+        return next((part for part in found.children() if isinstance(part, PreTrainedModel)), found)
 
     @property
     def config(self) -> Any:
@@ -98,7 +103,7 @@ class Network(nn.Module):
 
     def states(self, paths: list[Path], budget: int, *, router: bool = False) -> States:
         """Run the backbone over the paths: as a tree where that is exact, else as padded rows."""
-        inputs = {"output_router_logits": router} if self.has_router else {}
+        inputs: dict[str, Any] = {"output_router_logits": router} if self.has_router else {}
         hidden, routers, offset = [], [], 0
         nodes: dict[int, Indices] = {}
         for call in self._calls(paths, budget):

@@ -90,7 +90,7 @@ class Explorer:
         self._thread.shutdown()
 
     def _off_any_loop(self, function: Callable[[], T]) -> T:
-        """In this thread if possible, where rewards can use signals; a notebook's loop forbids it."""
+        """In this thread, where rewards can use signals, unless a notebook's loop runs here."""
         try:
             asyncio.get_running_loop()
         except RuntimeError:

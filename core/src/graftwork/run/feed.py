@@ -1,4 +1,4 @@
-"""Brings the Trainer each step's work: from rows directly, or through the Explorer and the Buffer."""
+"""Brings the Trainer each step's work: from rows, or through the Explorer and the Buffer."""
 
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
@@ -77,7 +77,7 @@ class Feed:
         self._ready.extend(works * settings.num_iterations)
 
     def held_out(self, dataset: Dataset, step: Step, metrics: Means) -> Iterator[Work]:
-        """One pass over other rows, which leaves the order and the samples of training as they were."""
+        """One pass over other rows. It changes neither the order nor the samples of training."""
         size, drawn, groups = self._settings.batch_size, Counter[str](), []
         if self._explorer is not None:
             tasks = [Task(number, row) for number, row in enumerate(dataset)]

@@ -67,9 +67,7 @@ class Inputs:
         settings, limit = self._settings, None
         if source.is_stream and option != "eval_dataset":
             if settings.max_steps is None:
-                raise OptionError(
-                    f"{source.name} is a stream, which may never end. Set max_steps, or make it a list."
-                )
+                raise OptionError(f"{source.name} may never end. Set max_steps, or make it a list.")
             limit = round(
                 settings.max_steps * settings.batch_size / (1 - settings.eval_fraction)
             ) + bool(settings.eval_fraction)

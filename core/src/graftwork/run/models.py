@@ -77,7 +77,7 @@ def _check_vocabulary(name: str, theirs: Any, ours: Any) -> None:
     known = ours.get_vocab()
     if any(known.get(token, index) != index for token, index in theirs.get_vocab().items()):
         raise ModelError(
-            f"The {name} model numbers its tokens differently from the policy, whose ids it is fed.\n"
+            f"The {name} model is fed the policy's token ids, but has another vocabulary.\n"
             "Choose one with the same tokenizer."
         )
 

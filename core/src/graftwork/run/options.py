@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import attrs
 from attrs.validators import ge, gt, le, lt, optional
@@ -39,7 +39,7 @@ class DataOptions:
     """Make a plain prompt a user message, and its answer an assistant message."""
     system_prompt: str | None = None
     """The system message of conversations that have none. Implies `chat`."""
-    max_length: int | None = attrs.field(default=1024, validator=optional(ge(2)))
+    max_length: int | None = attrs.field(default=cast(int | None, 1024), validator=optional(ge(2)))
     """The most tokens in a sequence, prompt included. The model's context is a limit too."""
     skip_bad_rows: bool = False
     """List bad rows and leave them out, instead of stopping at the first."""

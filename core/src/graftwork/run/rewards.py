@@ -50,8 +50,8 @@ def _reward(
         if isinstance(per_turn, list):
             if len(per_turn) != len(rollout.turns):
                 raise PluginError(
-                    f'The reward "{name}" gave {len(per_turn)} scores for a rollout of {place} that '
-                    f"has {len(rollout.turns)} turns.\nGive one number, or one for each turn."
+                    f'The reward "{name}" gave {len(per_turn)} scores for a rollout of {place} '
+                    f"that has {len(rollout.turns)} turns.\nGive one number, or one for each turn."
                 )
             values = [_number(name, value, place) for value in per_turn]
             for own, value in zip(by_turn, values, strict=True):

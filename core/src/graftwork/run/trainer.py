@@ -40,7 +40,7 @@ class Trainer:
     def accumulate(
         self, work: Work, step: Step, terms: Means, metrics: Means, *, learn: bool
     ) -> None:
-        """Add the step's terms and metrics to the means and, if `learn`, its gradient to the models."""
+        """Add the step's terms and metrics to the means and, if `learn`, run the backward pass."""
         batch = work.batch
         metrics.extend(work.metrics)
         if not batch.examples:
@@ -77,8 +77,8 @@ class Trainer:
         for name, differs in strayed:  # read last, so that the device is never kept waiting
             if differs:
                 raise PluginError(
-                    f'The mask or support of the term "{name}" depends on scores or on how the step '
-                    "is split, so it cannot be counted beforehand.\nMultiply the values by it, or "
+                    f'The mask or support of the term "{name}" depends on scores or on the '
+                    "split, so it cannot be counted beforehand.\nMultiply the values by it, or "
                     "work it out in graftwork_before_step."
                 )
 
@@ -96,7 +96,7 @@ class Trainer:
         def read(reading: Reading) -> Tensor:
             if reading not in results:
                 raise PluginError(
-                    f"The loss read {reading.field} for a micro-batch, but not for the whole step.\n"
+                    f"The loss read {reading.field} for a micro-batch, but not for its step.\n"
                     "Read the same scores whatever the values are."
                 )
             value: Tensor = results[reading]

@@ -13,7 +13,8 @@ from typing import Any, Literal, TypeVar
 
 import attrs
 import cattrs
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from graftwork.data.limits import check_size
 from graftwork.errors import DataError, OptionError, suggest
@@ -51,7 +52,7 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         place = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         raise OptionError(
-            f"{place}: {problem}.\nWrite UTF-8 YAML with one `name: value` a line, indented by spaces."
+            f"{place}: {problem}.\nWrite UTF-8 YAML: `name: value` lines, indented by spaces."
         ) from error
     if not isinstance(options, dict | None):
         raise OptionError(f"{path} is not a mapping.\nWrite one `name: value` a line.")
@@ -91,6 +92,11 @@ def _text(value: Any, _: Any) -> str:
     return value
 
 
+def is_choice(kind: Any) -> bool:
+    origin: Any = typing.get_origin(kind)
+    return origin is Literal
+
+
 def _choice(value: Any, kind: Any) -> Any:
     for choice in typing.get_args(kind):
         if str(choice).lower() == str(value).lower():
@@ -99,14 +105,19 @@ def _choice(value: Any, kind: Any) -> Any:
 
 
 def _members(kind: Any) -> tuple[Any, ...]:
-    is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    origin: Any = typing.get_origin(kind)
+    is_union = origin in (typing.Union, types.UnionType)
     return typing.get_args(kind) if is_union else (kind,)
 
 
-_converter = cattrs.Converter(detailed_validation=False, forbid_extra_keys=True)
+_converter = cattrs.Converter(
+    detailed_validation=False,
+    forbid_extra_keys=True,
+    structure_fallback_factory=lambda kind: lambda value, _: value,  # objects pass as they are
+)
 for _kind, _hook in {bool: _boolean, float: _number, int: _integer, str: _text}.items():
     _converter.register_structure_hook(_kind, _hook)
-_converter.register_structure_hook_func(lambda kind: typing.get_origin(kind) is Literal, _choice)
+_converter.register_structure_hook_func(is_choice, _choice)
 
 
 def _pairs(words: tuple[str, ...], kind: Any) -> Any:
@@ -171,7 +182,7 @@ def build(cls: type[T], given: Mapping[str, Any], prefix: str = "") -> T:
             )
         try:
             values[name] = convert(value, kinds[name])
-        except (ValueError, TypeError, YAMLError, cattrs.CattrsError) as error:
+        except (ValueError, TypeError, YAMLError, cattrs.errors.CattrsError) as error:
             shown = " ".join(value.words) if isinstance(value, Words) else value
             raise OptionError(f"{prefix}{name} is {shown!r:.200}, but {error}.") from error
     for field in attrs.fields(cls):  # type: ignore[arg-type]

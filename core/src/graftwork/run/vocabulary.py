@@ -33,7 +33,7 @@ def make_encoder(
         for name in settings.chat_template_kwargs:
             if name not in str(tokenizer.chat_template):
                 raise OptionError(
-                    f"chat_template_kwargs has {name}, which the chat template never reads. Remove it."
+                    f"chat_template_kwargs has {name}, which the template never reads. Remove it."
                 )
 
     limit, context = settings.max_length, context_length(config) if config else None

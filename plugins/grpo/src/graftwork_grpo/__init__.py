@@ -31,7 +31,7 @@ class Options:
     scale_rewards: Literal["group", "none"] = "group"
     """Whether advantages are divided by the group's standard deviation."""
     mask_truncated_completions: bool = False
-    """Leave rollouts that hit the length limit out of the loss. They still count in the baseline."""
+    """Leave rollouts that hit the length limit out of the loss. They stay in the baseline."""
 
 
 algorithm = gw.Algorithm(

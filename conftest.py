@@ -1,0 +1,66 @@
+"""Fixtures for every package's tests. Nothing here or there needs a network."""
+
+import itertools
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import hypothesis
+import pytest
+import tiny
+import torch
+
+import graftwork as gw
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
+)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)  # tiny models lose more to synchronisation than they gain
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny.model().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`graftwork.train` on a tiny model, in fp32 and in row order, into a new folder."""
+    numbers = itertools.count()
+
+    def train(algorithm, dataset, **options):
+        if "model" not in options:
+            options["model"] = tiny.model()
+        if isinstance(options["model"], torch.nn.Module):
+            options.setdefault("tokenizer", tiny.tokenizer())
+        if "num_train_epochs" not in options:
+            options.setdefault("max_steps", 1)
+        folder = tmp_path / f"run-{next(numbers)}"
+        defaults = {"precision": "fp32", "shuffle": False, "output_dir": folder}
+        return gw.train(algorithm, dataset=dataset, **{**defaults, **options})
+
+    return train
+
+
+@pytest.fixture
+def gradient(train):
+    """The last step's metrics, and the change of the weights under plain SGD at rate 1."""
+
+    def gradient(algorithm, dataset, model=None, **options):
+        model = tiny.model() if model is None else model
+        before = tiny.weights(model)
+        sgd = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0}
+        options = {**sgd, "lr_scheduler_type": "constant", **options}
+        run = train(algorithm, dataset, model=model, **options)
+        return run.metrics[-1], before - tiny.weights(run.model)
+
+    return gradient

@@ -1,0 +1,221 @@
+"""Every way of running a model equals its own forward pass, one row at a time."""
+
+import copy
+import json
+
+import peft
+import pytest
+import tiny
+import torch
+from scripted import Watcher, varied
+
+import graftwork as gw
+from graftwork.model import attention, scorer
+from graftwork.model.probe import prepare
+
+WINDOW = {"sliding_window": 4}
+MIXED = {**WINDOW, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LINEAR = {
+    "head_dim": 8,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+LONGROPE = {
+    "original_max_position_embeddings": 12,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 10000.0,
+        "short_factor": [1.0] * 4,
+        "long_factor": [4.0] * 4,
+        "original_max_position_embeddings": 12,
+    },
+}
+TREE = {
+    "llama": {},
+    "qwen2": {},
+    "qwen2/window": {**WINDOW, "use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": {"head_dim": 8},
+    "qwen3_moe": {**EXPERTS, "num_experts": 4},
+    "mixtral": {"num_local_experts": 4},
+    "phi3": {},
+    "phi3/window": WINDOW,
+    "phi3/longrope": LONGROPE,
+    "gpt2": {},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.1},
+    "gpt_neox": {},
+    "falcon": {"num_key_value_heads": ...},
+    "olmo2": {},
+    "deepseek_v3": {
+        **EXPERTS,
+        "num_key_value_heads": 4,
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "kv_lora_rank": 8,
+        "q_lora_rank": 8,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 6,
+    },
+    "smollm3": {"no_rope_layer_interval": 2},
+    "mistral": WINDOW,
+    "gemma2": {
+        **MIXED,
+        "attn_logit_softcapping": 0.5,
+        "final_logit_softcapping": 2.0,
+        "query_pre_attn_scalar": 4,
+    },
+    "gemma3_text": MIXED,
+    "gemma4_text": {
+        **MIXED,
+        "num_hidden_layers": 4,
+        "layer_types": MIXED["layer_types"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": tiny.VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+        "final_logit_softcapping": 2.0,
+    },
+    "gpt_oss": {**MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "olmo3": MIXED,
+    "cohere": {"logit_scale": 0.5},
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.3},
+}
+PLAIN = {
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": LINEAR,
+    "qwen3_next": {**LINEAR, **EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16},
+    "mamba2": {"num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 1, "chunk_size": 4},
+    "bloom": {},
+    "falcon/alibi": {"alibi": True, "num_key_value_heads": ...},
+    "llama4_text": {
+        "head_dim": 8,
+        "intermediate_size_mlp": 48,
+        "num_local_experts": 2,
+        "attention_chunk_size": 4,
+        "no_rope_layer_interval": 2,
+        "floor_scale": 4,
+    },
+}
+FAMILIES = TREE | PLAIN
+
+# Shared stems, a repeated row, a second root, and lengths on both sides of every window above.
+STEM = [9, 10, 11, 12, 13, 14]
+ROWS = [
+    (STEM, [20, 21, 22, 23, 24, 25, 26, 27, 28, 2]),
+    (STEM, [20, 21, 30, 2]),
+    (STEM, [20, 21, 30, 2]),
+    (STEM, [40, 41, 42, 43, 44, 45, 2]),
+    (STEM[:3], [50, 2]),
+    ([60], [61, 62, 63, 64, 65, 66, 67, 68, 2]),
+]
+DATASET = [tiny.row(*row) for row in ROWS]
+
+
+def make(name):
+    return tiny.model(name.partition("/")[0], **FAMILIES[name])
+
+
+def plain_step(model):
+    model = copy.deepcopy(model)
+    loss = -torch.cat([tiny.logprobs(model, *row) for row in ROWS]).mean()
+    return loss, tiny.backward(model, loss)
+
+
+@pytest.mark.parametrize("small", [False, True], ids=["whole", "in pieces"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_loss_and_gradient_equal_the_plain_forward(name, small, gradient, monkeypatch, tmp_path):
+    model = make(name)
+    loss, expected = plain_step(model)
+    if small:
+        monkeypatch.setattr(attention, "BLOCK", 3)
+        monkeypatch.setattr(scorer, "CHUNK", 5)
+    options = {"gradient_checkpointing": True, "microbatch_tokens": 30} if small else {}
+    line, ours = gradient("sft", DATASET, model, output_dir=tmp_path / "out", **options)
+    tiny.close(line["loss"], loss)
+    tiny.close(ours, expected)
+    notices = json.loads((tmp_path / "out/run.json").read_text())["notices"]
+    assert any("plain rows" in notice for notice in notices) == (name in PLAIN)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_sampler_reports_the_plain_forward(name, train):
+    model, watcher = make(name), Watcher()
+    before = copy.deepcopy(model)
+    # With longrope, a row's early tokens change once it passes the switch: keep to either side.
+    prompts = [STEM[:2], STEM[:4], STEM * 3]
+    train(
+        "grpo",
+        [{"prompt_ids": prompt} for prompt in prompts],
+        model=model,
+        reward_funcs=varied,
+        num_generations=3,
+        max_completion_length=7,
+        temperature=0.7,
+        sampler_rows=4,
+        plugins=[watcher],
+    )
+    assert len(watcher.rollouts) == 9
+    for (turn,) in (rollout.turns for rollout in watcher.rollouts):
+        expected = tiny.logprobs(before, turn.context_ids, turn.sampled_ids, 0.7)
+        tiny.close(turn.logprobs, expected, 3e-5)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "lfm2", "qwen3_next", "mamba2"])
+def test_packed_rows_do_not_see_one_another(name):
+    networks = {"policy": prepare(make(name))}
+    score = scorer.Scorer(networks, precision="fp32", temperature=1, budget=64).score
+    b = gw.Sequence([9, 50, 51, 52], [0, 1, 1, 1])
+    alone = score([b]).logprobs
+    for a in ([9, 20, 21, 22], [9, 23, 24, 25], [8, 20, 21, 22]):
+        together = score([gw.Sequence(a, [0, 1, 1, 1]), b]).logprobs
+        tiny.close(together[3:], alone)
+        tiny.close(together[:3], tiny.logprobs(networks["policy"].model, a[:1], a[1:]))
+
+
+def test_state_that_the_config_does_not_declare_is_found_by_the_probe():
+    model = tiny.model()
+    # Far below any tolerance that a comparison of outputs could use.
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out + 1e-9 * out.cumsum(1))
+    assert "cross" in prepare(model).plain_reason
+
+
+def test_a_model_that_is_not_causal_is_refused():
+    with pytest.raises(gw.ModelError, match="not causal"):
+        prepare(tiny.model("bert"))
+
+
+def test_an_adapter_on_the_head_is_part_of_the_loss(gradient):
+    config = peft.LoraConfig(
+        target_modules=["lm_head", "q_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+    model = peft.get_peft_model(tiny.model(), config).eval()
+    loss, expected = plain_step(model)
+    line, ours = gradient("sft", DATASET, model)
+    tiny.close(line["loss"], loss)
+    tiny.close(ours, expected)
+
+
+@pytest.mark.parametrize("budget", [1, 2048])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "qwen3_next"])
+def test_the_router_loss_is_the_models_own(name, budget, gradient):
+    model = tiny.model(name, **FAMILIES[name], output_router_logits=True, router_aux_loss_coef=0.5)
+    plain = copy.deepcopy(model)
+    balance = torch.stack([plain(torch.tensor([p + a])).aux_loss for p, a in ROWS]).mean()
+    loss = -torch.cat([tiny.logprobs(plain, *row) for row in ROWS]).mean() + 0.5 * balance
+    line, ours = gradient("sft", DATASET, model, microbatch_tokens=budget)
+    tiny.close([line["loss"], line["aux_loss"]], torch.stack([loss, balance]))
+    tiny.close(ours, tiny.backward(plain, loss))
+
+
+def test_the_model_is_left_as_an_ordinary_model(train):
+    model = tiny.model()
+    before = {name: set(vars(module)) for name, module in model.named_modules()}
+    train("sft", DATASET, model=model, gradient_checkpointing=True)
+    assert {name: set(vars(module)) for name, module in model.named_modules()} == before
+    assert model.config._attn_implementation == "sdpa"

@@ -1,0 +1,158 @@
+"""Finding plugins, and refusing those that break their contract."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import tiny
+from scripted import Scripted
+
+import graftwork as gw
+
+ROWS = [tiny.row([9], [20, 21, 2]), tiny.row([8], [22, 2])]
+ALGORITHM = """
+import graftwork as gw
+algorithm = gw.Algorithm(rows=gw.supervised_rows)
+
+@gw.hookimpl
+def graftwork_collate(rows):
+    return [gw.Example(row.sequences) for row in rows]
+
+@gw.hookimpl
+def graftwork_loss(*, scores, batch=None):
+    return gw.Loss({"nll": gw.per_sequence(-batch.sum_sequences(scores["policy"].logprobs))})
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Puts a distribution on the path, laid out as pip would."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def install(package, point, source, requires="graftwork>=1", group="algorithms"):
+        info = tmp_path / f"{package}-0.3.dist-info"
+        info.mkdir()
+        fields = (
+            f"Metadata-Version: 2.1\nName: {package}\nVersion: 0.3\nRequires-Dist: {requires}\n"
+        )
+        (info / "METADATA").write_text(fields)
+        (info / "entry_points.txt").write_text(f"[graftwork.{group}]\n{point}\n")
+        (tmp_path / f"{package}.py").write_text(source)
+        monkeypatch.delitem(sys.modules, package, raising=False)
+
+    return install
+
+
+def test_an_installed_algorithm_is_listed_trains_and_is_recorded(install, train):
+    install("third", "mine = third", ALGORITHM)
+    (info,) = [info for info in gw.plugins() if info.name == "mine"]
+    assert (info.kind, info.version, info.status) == ("algorithm", "0.3", "experimental")
+    assert "third" not in sys.modules
+    run = train("mine", ROWS)
+    assert json.loads((run.output_dir / "run.json").read_text())["packages"]["third"] == "0.3"
+
+
+def test_a_file_is_a_plugin_without_packaging(tmp_path, train):
+    (tmp_path / "mine.py").write_text(ALGORITHM)
+    per_sequence, per_token = (
+        train(a, ROWS).metrics[0]["loss"] for a in (tmp_path / "mine.py", "sft")
+    )
+    assert per_sequence == pytest.approx(per_token * 5 / 2)
+
+
+def test_an_installed_reward_is_used_by_name(install, train):
+    install("prize", "five = prize:f", "def f(prompts): return [5] * len(prompts)", group="rewards")
+    run = train("grpo", [{"prompt": "a"}], reward_funcs="five", max_completion_length=2)
+    assert run.metrics[0]["rewards/five/mean"] == 5
+
+
+def test_a_broken_plugin_fails_only_the_runs_that_name_it(install, train):
+    before = train("sft", ROWS).metrics[0]["loss"]
+    install("broken", "broken = broken", "import not_there")
+    install("meddler", "meddler = meddler", "raise SystemExit", group="addons")
+    assert train("sft", ROWS).metrics[0]["loss"] == before
+    with pytest.raises(gw.PluginError, match=r"\(broken 0.3\) failed to import.*not_there"):
+        train("broken", ROWS)
+    with pytest.raises(gw.PluginError, match="failed to import"):
+        train("sft", ROWS, plugins=["meddler"])
+
+
+def test_the_core_version_is_checked_before_import(install, train):
+    install("future", "future = future", "raise AssertionError", requires="graftwork>=9")
+    assert [info.status for info in gw.plugins() if info.name == "future"] == ["incompatible"]
+    with pytest.raises(gw.PluginError, match="needs graftwork>=9, but this is graftwork 1"):
+        train("future", ROWS)
+
+
+def test_two_packages_cannot_share_a_name(install, train):
+    install("rival", "sft = rival", ALGORITHM)
+    with pytest.raises(
+        gw.PluginError, match='graftwork-sft and rival both provide the algorithm "sft"'
+    ):
+        train("sft", ROWS)
+
+
+@pytest.mark.parametrize("arguments", [["plugins"], ["plugins", "--json"], []])
+def test_listing_imports_no_plugin_and_no_torch(arguments):
+    code = (
+        f"import sys; from graftwork.cli.main import main; main({arguments});"
+        "print([m for m in sys.modules if m.startswith(('torch', 'numpy', 'graftwork_'))])"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert "demo" in output
+    assert output.endswith("[]\n")
+
+
+def test_every_public_name_can_be_had():
+    assert {name for names in gw._HOMES.values() for name in names.split()} == set(gw.__all__)
+    assert all(getattr(gw, name) is not None for name in gw.__all__)
+
+
+def addon(name, function, marked=True):
+    return type("Faulty", (), {name: staticmethod(gw.hookimpl(function) if marked else function)})()
+
+
+def loss(make):
+    return addon(
+        "graftwork_loss", lambda batch, scores, state: make(batch, scores["policy"], state)
+    )
+
+
+def term(values, **masks):
+    return gw.Loss({"extra": gw.per_token(values, **masks)})
+
+
+@pytest.mark.parametrize(
+    ("plugin", "message"),
+    [
+        (addon("graftwork_los", lambda: 0), 'not a hook. Did you mean "graftwork_loss"'),
+        (addon("graftwork_loss", lambda: 0, marked=False), "without @graftwork.hookimpl"),
+        (addon("other", lambda: 0, marked=False), "has no hooks"),
+        (addon("graftwork_loss", lambda score: 0), 'asks for "score". Did you mean "scores"'),
+        (addon("graftwork_collate", lambda rows: []), '"sft" and "Faulty" each implement'),
+        (addon("graftwork_loss", lambda scores: scores["teacher"].logprobs), "Declare it"),
+        (loss(lambda b, p, s: p.logprobs.mean()), "must return graftwork.Loss"),
+        (loss(lambda b, p, s: term(p.logprobs.mean())), r"shape \[\], not \[5\]"),
+        (loss(lambda b, p, s: term(p.logprobs, mask=b.ids)), "one boolean per token"),
+        (loss(lambda b, p, s: term(p.logprobs, mask=p.logprobs > -1)), "depends on scores"),
+        (loss(lambda b, p, s: term(p.values)), "language model and has no values"),
+        (loss(lambda b, p, s: gw.Loss({"sft": gw.per_token(p.logprobs)})), "second term"),
+        (loss(lambda b, p, s: gw.Loss({}, metrics={"m": p.entropy.mean()})), "single number"),
+        (loss(lambda b, p, s: s.update(a=1)), r'"Faulty" raised AttributeError.*test_plugins.py'),
+    ],
+)
+def test_a_broken_contract_is_explained(train, plugin, message):
+    with pytest.raises(gw.PluginError, match=message):
+        train("sft", ROWS, plugins=[plugin])
+
+
+def test_a_loss_without_a_gradient_is_refused(tmp_path, train):
+    (tmp_path / "mine.py").write_text(ALGORITHM.replace(".logprobs", ".logprobs.detach()"))
+    with pytest.raises(gw.PluginError, match="nothing would be learnt"):
+        train(tmp_path / "mine.py", ROWS)
+
+
+def test_a_rollout_for_an_offline_algorithm_is_refused(train):
+    with pytest.raises(gw.OptionError, match="sft does not sample"):
+        train("sft", ROWS, plugins=[Scripted()])

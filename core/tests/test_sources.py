@@ -1,0 +1,276 @@
+"""Files as people have them give the rows of a clean file, or a message that says why not."""
+
+import gzip
+import itertools
+import json
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+import templates
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+
+import graftwork as gw
+from graftwork.data import json_files, limits
+
+PAIRS = [("a, b; c", 'say "hi"\nthen é'), ("NA", "007"), ("null", " yes")]
+ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
+CSV = 'prompt,completion\n"a, b; c","say ""hi""\nthen é"\nNA,007\nnull, yes\n'
+SEMICOLONS = 'prompt;completion\n"a, b; c";"say ""hi""\nthen é"\nNA;007\nnull; yes\n'
+TSV = 'prompt\tcompletion\na, b; c\t"say ""hi""\nthen é"\nNA\t007\nnull\t yes\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+JSON = json.dumps(ROWS, indent=2, ensure_ascii=False)
+
+
+@pytest.fixture
+def inspect(model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tokenizer = tiny.tokenizer(templates.TOOLS)
+
+    def inspect(dataset, content=None, algorithm="sft", **options):
+        if content is not None:
+            (tmp_path / dataset).write_bytes(
+                content.encode() if isinstance(content, str) else content
+            )
+        return gw.inspect(
+            algorithm, model=model_folder, tokenizer=tokenizer, dataset=dataset, **options
+        )
+
+    return inspect
+
+
+def texts(inspection):
+    return [inspection.tokenizer.decode(s.ids) for _, row in inspection for s in row.sequences]
+
+
+EXPECTED = [f"{prompt}{completion}</s>" for prompt, completion in PAIRS]
+FILES = {
+    "clean.csv": CSV,
+    "UPPER.CSV": CSV,
+    "excel.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "mac.csv": CSV.replace("\n", "\r"),
+    "semicolons.csv": SEMICOLONS,
+    "sep.csv": "sep=;\n" + SEMICOLONS,
+    "tabs.csv": TSV,
+    "clean.tsv": TSV,
+    "header.csv": CSV.replace("prompt,completion", " Prompt ,COMPLETION "),
+    "blank.csv": "\n" + CSV.replace("NA,", ",\n\nNA,") + ",\n \n",
+    "title.csv": "Exported 2026, for training,\nPrompt\n\n" + CSV,
+    "title-semicolons.csv": "Prompts, with answers;\n;\n" + SEMICOLONS,
+    "trailing.csv": 'prompt,completion,,\n"a, b; c","say ""hi""\nthen é",,\nNA,007,,\nnull, yes',
+    "typed.csv": 'prompt, completion\n"a, b; c", "say ""hi""\nthen é"\nNA, 007\nnull, " yes"\n',
+    "index.csv": ',prompt,completion\n0,"a, b; c","say ""hi""\nthen é"\n1,NA,007\n2,null, yes\n',
+    "joined.csv": CSV.replace("NA,", "\ufeffprompt,completion\nNA,"),
+    "clean.jsonl": JSONL,
+    "windows.jsonl": "\ufeff" + JSONL.replace("}\n", "}\r\n\r\n"),
+    "lines.json": JSONL,
+    "clean.json": JSON,
+    "compact.json": json.dumps(ROWS),
+    "windows.json": "\ufeff\r\n" + JSON.replace("\n", "\r\n"),
+    "array.jsonl": JSON,
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "keys.jsonl": JSONL.replace('"prompt"', '"Prompt "'),
+    "clean.jsonl.gz": gzip.compress(JSONL.encode()),
+    "clean.CSV.GZ": gzip.compress(CSV.encode()),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_as_it_was_saved_gives_the_clean_files_tokens(inspect, name):
+    assert texts(inspect(name, FILES[name])) == EXPECTED
+
+
+def test_objects_and_arrow_give_the_same_tokens(inspect):
+    table = datasets.Dataset.from_list(ROWS)
+    pyarrow.parquet.write_table(pa.Table.from_pylist(ROWS), "rows.parquet")
+    table.save_to_disk("saved")
+    both = datasets.DatasetDict(train=table.select([0]), test=table)
+    both.save_to_disk("splits")
+    for dataset in (ROWS, table, table.with_format("numpy"), "rows.parquet", "saved"):
+        assert texts(inspect(dataset)) == EXPECTED
+    for dataset in (both, "splits"):
+        assert texts(inspect(dataset)) == EXPECTED[:1]
+        assert texts(inspect(dataset, dataset_split="test")) == EXPECTED
+    shouting = table.with_transform(lambda batch: {"text": [p.upper() for p in batch["prompt"]]})
+    assert texts(inspect(shouting))[0] == "A, B; C</s>"
+
+
+def test_a_hub_id_goes_to_datasets_with_its_config_and_split(inspect, monkeypatch):
+    calls = []
+
+    def load_dataset(*args, **kwargs):
+        calls.append((args, kwargs))
+        return datasets.Dataset.from_list(ROWS)
+
+    with pytest.raises(gw.DataError, match="not a file or folder here, and cannot be loaded"):
+        texts(inspect("some/set"))
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert texts(inspect("some/set", dataset_config="main", dataset_split="test[:3]")) == EXPECTED
+    assert calls == [(("some/set", "main"), {"split": "test[:3]", "streaming": False})]
+
+
+def test_a_stream_is_read_only_as_far_as_the_run_needs(inspect):
+    def endless():
+        return ({"text": f"row {number}"} for number in itertools.count())
+
+    stream = datasets.IterableDataset.from_generator(endless)
+    assert texts(inspect(stream, max_steps=2, batch_size=3)) == [f"row {n}</s>" for n in range(6)]
+    with pytest.raises(gw.OptionError, match="Set max_steps"):
+        texts(inspect(stream))
+
+
+def test_a_folder_gives_its_train_split_and_a_pattern_its_matches(inspect, tmp_path):
+    (tmp_path / "set").mkdir()
+    for name in ("train-1.txt", "train-0.txt", "test.txt", "README.md"):
+        (tmp_path / "set" / name).write_text(name)
+    found = inspect("set")
+    assert texts(found) == ["train-0.txt</s>", "train-1.txt</s>"]
+    assert "such as test.txt" in str(found)
+    assert texts(inspect("set", dataset_split="test")) == ["test.txt</s>"]
+    assert len(texts(inspect("set/*.txt"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("unit", "expected"),
+    [
+        ("line", ["aa", "bb", "dd"]),
+        ("paragraph", ["aa\nbb", "dd"]),
+        ("document", ["aa\nbb\n\ndd\n"]),
+    ],
+)
+def test_text_files_by_line_paragraph_or_whole(inspect, unit, expected):
+    found = inspect("book.txt", "aa\r\nbb\r\n\r\ndd\r\n", sample_by=unit)
+    assert texts(found) == [text + "</s>" for text in expected]
+
+
+def test_cells_and_json_values_reach_rewards_unchanged(inspect):
+    table = inspect(
+        "t.csv", "Question,Gold\na,\nb,null\nd,NA\ne,007\n", "grpo", columns="prompt=question"
+    )
+    assert [(row.columns["Gold"], row.columns["gold"]) for _, row in table] == [
+        (c, c) for c in ("", "null", "NA", "007")
+    ]
+    values = [7, "7b", None, {"a": None}, [1.5]]
+    lines = inspect(
+        "t.jsonl", "\n".join(json.dumps({"prompt": "q", "gold": v}) for v in values), "grpo"
+    )
+    assert [row.columns["gold"] for _, row in lines] == values
+
+
+def test_messages_in_a_cell(inspect):
+    messages = [{"role": "user", "content": "q"}]
+    cell = json.dumps(messages).replace('"', '""')
+    assert texts(inspect("m.csv", f'prompt,completion\n"{cell}",a\n')) == texts(
+        inspect([{"prompt": messages, "completion": "a"}])
+    )
+
+
+def test_a_tool_call_has_only_its_own_keys(inspect):
+    def row(arguments):
+        call = {"function": {"name": "f", "arguments": arguments}}
+        return {
+            "messages": [
+                {"role": "user", "content": "q"},
+                {"role": "assistant", "tool_calls": [call]},
+            ]
+        }
+
+    rows = [row({"x": 1}), row({"city": "Oslo"})]
+    pyarrow.parquet.write_table(pa.Table.from_pylist(rows), "calls.parquet")
+    for dataset in ("calls.parquet", datasets.Dataset.from_list(rows)):
+        assert texts(inspect(dataset)) == texts(inspect(rows))
+    assert '"arguments": {"x": null}' in texts(inspect("n.jsonl", json.dumps(row({"x": None}))))[0]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize(("name", "text"), [("e.csv", CSV), ("e.jsonl", JSONL), ("e.json", JSON)])
+def test_another_encoding_must_be_named(inspect, name, text, encoding):
+    with pytest.raises(gw.DataError, match=r"is not utf-8 text.*\n.*`encoding` option"):
+        texts(inspect(name, text.encode(encoding), skip_bad_rows=True))
+    assert texts(inspect(name, encoding=encoding)) == EXPECTED
+
+
+GOOD = '{"text": "fine"}'
+BAD_FILES = {
+    "syntax.jsonl": (f"{GOOD}\n\n{{'text': 1}}\n", "line 3: not valid JSON.* column 2"),
+    "twice.jsonl": ('{"text": "a", "text": "b"}', 'line 1: the key "text" appears twice'),
+    "number.jsonl": (f"{GOOD}\n7", "line 2: the row is a number"),
+    "deep.jsonl": (
+        '{"text": "a", "x": ' + "[" * 70 + "]" * 70 + "}",
+        "line 1: .* deeper than .* 64",
+    ),
+    "deeper.jsonl": ('{"x": ' + "[" * 100_000, "line 1: .* deeper than"),
+    "deeper.json": ("[" * 100_000, "line 1: .* deeper than"),
+    "huge.jsonl": (
+        f'{GOOD}\n{{"text": "' + "a" * limits.MAX_CHARACTERS + '"}',
+        "line 2: .* longer than",
+    ),
+    "huge.json": ('[{"text": "' + "a" * 2 * limits.MAX_CHARACTERS, "line 1: .* longer than"),
+    "huge.csv": (
+        'text\n"' + "aaaaaaaaa\n" * (limits.MAX_CHARACTERS // 9),
+        "line 2: .* longer than",
+    ),
+    "syntax.json": (f'[\n{GOOD},\n{{"text":\n oops}}]', "line 4: not valid JSON"),
+    "field.json": (f'[\n{GOOD},\n\n{{"txt":\n "a"}}]', 'line 4: the row needs .* has "txt"'),
+    "cut.json": (f"[\n{GOOD},\n", "ends before its closing"),
+    "cells.csv": (
+        'prompt,completion\n"a\nb",c\n1,000,2\n',
+        "line 4: .* 3 cells under a header of 2",
+    ),
+    "short.csv": ("prompt,completion,x\na,b\n", "line 2: .* 2 cells"),
+    "single.csv": ("text\nhello there\nwell, well\n", "line 3: .* 2 cells"),
+    "quote.csv": ('prompt,completion\na,b\nc,"d\ne,f\n', "line 3: its quotes do not match"),
+    "names.csv": ("prompt,Prompt\na,b\n", 'line 1: two columns are named "prompt"'),
+    "python.csv": ("messages\n\"[{'role': 'user'}]\"\n", "line 2: .* with double quotes"),
+    "header.csv": ("prompt,completion\n", "has no rows"),
+    "empty.jsonl": ("", "has no rows"),
+    "book.xlsx": ("PK", "not a kind of file that can be read"),
+    "fake.parquet": ("text", "cannot be read"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "cannot be read"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_file_is_refused_with_its_place(inspect, name):
+    content, message = BAD_FILES[name]
+    with pytest.raises(gw.DataError, match=f"(?s){name}.*{message}"):
+        texts(inspect(name, content))
+
+
+def test_a_missing_file_or_column_is_named(inspect):
+    with pytest.raises(gw.DataError, match=r"There is no file gone\.jsonl"):
+        texts(inspect("gone.jsonl"))
+    with pytest.raises(
+        gw.DataError, match=r'no column "promt" to use as "text". Did you mean "prompt"'
+    ):
+        texts(inspect(ROWS, columns="text=promt"))
+    assert texts(inspect(ROWS, columns="text=prompt"))[1] == "NA</s>"
+
+
+def test_bad_rows_can_be_skipped_and_are_then_listed(inspect):
+    found = inspect("s.jsonl", f'{{oops\n{GOOD}\n{{"txt": 1}}\n{GOOD}', skip_bad_rows=True)
+    assert [number for number, _ in found] == [2, 4]
+    bad = found.report[0]["bad"]
+    assert (bad["count"], [place[:15] for place in bad["places"]]) == (
+        2,
+        ["s.jsonl, line 1", "s.jsonl, line 3"],
+    )
+    assert "skipped s.jsonl, line 3: the row needs" in str(found)
+    with pytest.raises(
+        gw.DataError, match="quotes do not match"
+    ):  # the rows after it would be lost
+        texts(inspect("quote.csv", BAD_FILES["quote.csv"][0], skip_bad_rows=True))
+
+
+@given(
+    st.lists(st.dictionaries(st.text(max_size=3), st.text() | st.integers() | st.none())),
+    st.integers(1, 9),
+)
+def test_a_json_array_is_read_alike_wherever_the_window_ends(tmp_path, monkeypatch, rows, block):
+    monkeypatch.setattr(json_files, "_BLOCK", block)
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
+    with (tmp_path / "a.json").open() as file:
+        assert [row for _, row in json_files.read_json(file)] == rows

@@ -1,0 +1,68 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from graftwork.model import attention
+from graftwork.model.tree import build_tree, pack
+
+paths = st.lists(
+    st.lists(st.integers(0, 2), min_size=1, max_size=8).map(tuple), min_size=1, max_size=8
+)
+
+
+def prefixes(some):
+    return {path[:end] for path in some for end in range(1, len(path) + 1)}
+
+
+@given(paths)
+def test_each_distinct_prefix_is_one_node_that_sees_exactly_its_ancestors(paths):
+    tree = build_tree(paths)
+    assert len(tree.ids) == len(prefixes(paths))
+    for path, nodes in zip(paths, tree.paths, strict=True):
+        assert tuple(tree.ids[nodes]) == path
+        assert list(tree.depths[nodes]) == list(range(len(path)))
+        for depth, node in enumerate(nodes):
+            seen = [j for j in range(len(tree.ids)) if j <= node < tree.subtree_end[j]]
+            assert seen == list(nodes[: depth + 1])
+
+
+@given(st.lists(paths, min_size=1, max_size=6), st.integers(1, 40), st.booleans())
+def test_packing_keeps_order_stays_in_budget_and_wastes_no_run(bundles, budget, shared):
+    def size(run):
+        own = [path for index in run for path in bundles[index]]
+        return len(prefixes(own)) if shared else sum(map(len, own))
+
+    runs = pack(bundles, budget, shared=shared)
+    assert [index for run in runs for index in run] == list(range(len(bundles)))
+    assert all(size(run) <= budget or len(run) == 1 for run in runs)
+    assert all(size([*run, run[-1] + 1]) > budget for run in runs[:-1])
+
+
+@given(paths, st.sampled_from([1, 4, 256]), st.sampled_from([None, 1, 3]))
+def test_attention_by_blocks_equals_attention_on_each_path(monkeypatch, paths, block, window):
+    monkeypatch.setattr(attention, "BLOCK", block)
+    tree = build_tree(paths)
+    query, key, value = torch.randn(3, 1, 2, len(tree.ids), 4, generator=torch.manual_seed(0))
+    layout = attention.TreeLayout(tree, torch.device("cpu"))
+    ours = layout.attend(query, key, value, attention.Kernel(0.5, window, None, None))
+    for nodes in tree.paths:
+        for depth, node in enumerate(nodes):
+            seen = nodes[: depth + 1][-(window or 99) :]
+            weights = (query[:, :, [node]] @ key[:, :, seen].mT * 0.5).softmax(-1)
+            torch.testing.assert_close(ours[:, :, [node]], weights @ value[:, :, seen])
+
+
+def test_attention_costs_what_the_tree_does_and_not_the_square_of_the_row():
+    prompt, pairs = tuple(range(300)), []
+    tree = build_tree([(*prompt, *[branch] * 300) for branch in range(40)])
+
+    class Counting:
+        window = None
+
+        def __call__(self, query, key, value, mask):
+            pairs.append(query.shape[2] * key.shape[2])
+            return query
+
+    states = torch.zeros(1, 1, len(tree.ids), 1)
+    attention.TreeLayout(tree, torch.device("cpu")).attend(states, states, states, Counting())
+    assert sum(pairs) < 2 * (tree.depths + 1).sum() < len(tree.ids) ** 2 / 10

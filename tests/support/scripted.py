@@ -1,0 +1,48 @@
+"""Rollouts with chosen tokens and rewards, for testing an online loss by itself."""
+
+import graftwork as gw
+
+
+class Scripted:
+    """Replays a row's "script": (sampled ids, reward) or (sampled ids, reward, finish reason)."""
+
+    @gw.hookimpl
+    async def graftwork_rollout(self, task):
+        rollouts = []
+        for ids, reward, *reason in task.row.columns["script"]:
+            turn = gw.Turn(
+                context_ids=task.prompt_ids,
+                sampled_ids=ids,
+                logprobs=[0.0] * len(ids),
+                policy_version=0,
+                finish_reason=reason[0] if reason else "stop",
+            )
+            rollouts.append(gw.Rollout([turn], "", rewards={"script": reward}))
+        return rollouts
+
+
+class Watcher:
+    """An add-on that keeps the groups and the micro-batches of a run, and changes nothing."""
+
+    def __init__(self):
+        self.groups, self.calls = [], []
+
+    @gw.hookimpl
+    def graftwork_reward(self, groups):
+        self.groups += groups
+        return {}
+
+    @gw.hookimpl
+    def graftwork_loss(self, batch, scores):
+        policy = scores["policy"]
+        self.calls.append((batch, policy.logprobs.detach().cpu(), policy.old_logprobs.cpu()))
+        return gw.Loss({})
+
+    @property
+    def rollouts(self):
+        return [rollout for group in self.groups for rollout in group.rollouts]
+
+
+def varied(completion_ids, **_):
+    """A reward that differs between almost any two completions."""
+    return [sum(ids) % 101 / 101 for ids in completion_ids]
