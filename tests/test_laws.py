@@ -122,8 +122,8 @@ def test_grpo_starts_at_ratio_1_and_kl_0(
         **copy.deepcopy(setup),
     )
     assert run.metrics[0]["kl"] == pytest.approx(0, abs=1e-9)
-    assert len(watcher.calls) > 1
-    for _, logprobs, old in watcher.calls[1:]:  # the first call has made-up scores
+    assert watcher.calls
+    for _, logprobs, old in watcher.calls:
         torch.testing.assert_close(logprobs, old, atol=1e-5, rtol=0)
 
 

@@ -241,6 +241,8 @@ PROMPT = "<|start|>user\nq<|end|>\n<|start|>assistant\n"
         {"prompt": "q", "chosen": Q + A, "rejected": Q + B},
         {"prompt": Q, "chosen": Q + A, "rejected": Q + B},
         {"prompt": Q, "chosen": "a", "rejected": "b"},
+        {"messages": Q + A, "chosen": Q + A, "rejected": Q + B},
+        {"chosen": json.dumps(Q + A), "rejected": json.dumps(Q + B)},
         {"prompt": "q", "chosen": A, "rejected": B},
         {"instruction": "q", "input": "", "chosen": "a", "rejected": "b"},
         {
@@ -266,6 +268,8 @@ def test_every_spelling_of_a_pair_serves_every_algorithm(look, row):
         {"prompt": Q, "completion": A},
         {"prompt": Q, "completion": A, "label": True},
         {"prompt": "q", "messages": Q + A},
+        {"messages": Q + A, "completion": "a"},
+        {"prompt": json.dumps(Q), "completion": json.dumps(A[0])},
         {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
         {"Conversations": [{"from": "User", "value": "q"}, {"from": "assistant", "value": "a"}]},
         {"messages": chat([{"type": "text", "text": "q"}], "a", tool_calls=None)},
@@ -349,6 +353,7 @@ def calling(function=CALL, **fields):
     [
         calling(content=""),
         calling(content=None),
+        {"role": "assistant", "tool_calls": [{"name": "add", "args": {"x": 1}}]},
         calling(),
         calling({"name": "add", "arguments": '{"x":1}'}),
         {
@@ -398,6 +403,21 @@ def test_tool_fields_are_rendered_or_the_row_is_refused(look, algorithm):
             'call 1: "arguments" is not valid JSON',
         ),
         ({"messages": [*Q, calling()]}, None, "drops tool calls"),
+        ({"messages": [*Q, calling({"name": "f", "kwargs": {}})]}, None, 'but no "arguments"'),
+        (
+            {"messages": [*Q, {"role": "assistant", "tool_calls": [CALL, CALL]}]},
+            templates.FIRST_CALL,
+            "parallel calls",
+        ),
+        (
+            {"messages": [*Q, *A, {"role": "system", "content": "S"}, *Q, *A]},
+            templates.FIRST_SYSTEM,
+            "later system",
+        ),
+        ({"messages": chat("q", [{"type": "reasoning", "text": "hm"}])}, None, 'type "reasoning"'),
+        ({"system": "S", "prompt": "q", "completion": "a"}, None, "no place in plain text"),
+        ({"instruction": "q", "output": None, "text": "### q"}, None, "needs an answer"),
+        ({"input_ids": [5, 6, 7], "seq_lengths": [1, 2]}, None, "see each other"),
         ({"messages": Q}, None, "no assistant message"),
         ({"messages": []}, None, "is empty"),
         ({"messages": Q * 2001}, None, "the limit is 2,000"),
@@ -415,6 +435,43 @@ def test_a_bad_row_is_named_with_its_field_and_a_remedy(look, row, template, mes
     with pytest.raises(gw.DataError, match=f"(?s)row 2: .*{message}") as raised:
         look({"text": "fine"}, row, template=template or tiny.CHATML)
     assert len(str(raised.value).splitlines()) >= 3
+
+
+@pytest.mark.parametrize(
+    ("row", "note"),
+    [
+        ({"prompt": "q", "completion": "a", "label": 0}, "may be a class"),
+        ({"messages": chat("q", "")}, "is empty"),
+        ({"prompt": "other", "chosen": Q + A, "rejected": Q + B}, "is not used"),
+        ({"chosen": Q + A, "rejected": chat("other", "b")}, "differ before their answers"),
+        ({"prompt": Q + B, "completion": A}, "a turn after it"),
+        ({"prompt": Q, "completion": A, "history": [["a", "b"]]}, "read only beside"),
+    ],
+)
+def test_a_doubtful_row_is_noted(look, row, note):
+    assert note in look(row).notes
+
+
+def test_columns_chooses_the_shape_and_takes_no_column_away(look):
+    row = {"q": "Q", "a": "A", "prompt": "p", "completion": "k", "text": "t", "system": "S"}
+    found = look(row, columns="instruction=q output=a system=", template=None)
+    assert (found, found.rows[0].columns["prompt"]) == (["Q\n\n{A</s>}"], "p")
+    with pytest.raises(gw.DataError, match="the row needs"):
+        look({"q": "Q", "messages": Q + A}, columns="prompt=q")
+
+
+def test_a_call_of_weight_0_is_not_merged_into_a_trained_turn(look):
+    call = {"from": "function_call", "value": json.dumps(CALL), "weight": "0"}
+    assert look({"messages": [*Q, *A, call]}, template=templates.TOOLS) == [PROMPT + "{a<|end|>}"]
+
+
+def test_a_template_file_that_is_broken_or_has_no_stop_token_is_explained(look):
+    assert (
+        "see eos_token"
+        in look({"messages": Q + A}, template=tiny.CHATML.replace("<|end|>", "END")).notes
+    )
+    with pytest.raises(gw.ModelError, match="not valid Jinja"):
+        look({"messages": Q + A}, template="{% for %}", skip_bad_rows=True)
 
 
 def test_options_that_change_no_row_are_refused(look):

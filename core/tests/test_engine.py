@@ -60,6 +60,33 @@ def test_a_group_without_signal_is_not_run_but_still_counts(gradient):
     tiny.close(both, alone / 2)
 
 
+def test_the_old_policy_is_scored_only_off_policy_and_only_where_the_loss_reads_it(train):
+    rows = [
+        {"prompt_ids": [9 + i], "script": [([20, 2], 1.0), ([21, 2], r)]}
+        for i, r in enumerate((1.0, 0.0))
+    ]
+    for iterations, passes in ((1, 2), (2, 3)):
+        model = tiny.model()
+        sizes, watch = calls_of(model.model.embed_tokens)
+        train(
+            "grpo",
+            rows,
+            model=model,
+            rollout=Scripted(),
+            plugins=[watch],
+            max_steps=2,
+            num_iterations=iterations,
+        )
+        assert sizes == [3] * passes
+
+
+def test_reuse_trains_every_batch_equally_often(train):
+    rows = [{"prompt_ids": [9] * n, "script": [([20], 1.0), ([21], 0.0)]} for n in (1, 2, 3)]
+    options = {"batch_size": 1, "steps_per_generation": 2, "num_iterations": 2}
+    run = train("grpo", rows, rollout=Scripted(), num_train_epochs=1, **options)
+    assert [line["num_tokens"] for line in run.metrics] == [4, 10, 14, 20, 28, 36]
+
+
 def test_skipping_a_whole_step_equals_a_gradient_of_zero(train):
     class Everything:
         @gw.hookimpl

@@ -64,6 +64,20 @@ def test_yaml_means_what_keywords_mean(tmp_path, encoding, newline):
     assert resolved({"config": tmp_path / "c.yaml"}) == resolved(KEYWORDS)
 
 
+def test_a_flag_can_unset_an_option_and_text_in_a_mapping_stays_text(tmp_path):
+    (tmp_path / "c.yaml").write_text("system_prompt: Be brief\neval_dataset: e.jsonl\n")
+    argv = ["--system_prompt", "none", "--eval_dataset", "none", "--chat_template_kwargs"]
+    _, flags = split_flags([*argv, "a=Note: hi #1", "b=2024-07-26", "c=False", "d=2"])
+    settings, _ = resolved({"config": tmp_path / "c.yaml", **flags})
+    assert (settings.system_prompt, settings.eval_dataset) == (None, None)
+    assert settings.chat_template_kwargs == {
+        "a": "Note: hi #1",
+        "b": "2024-07-26",
+        "c": False,
+        "d": 2,
+    }
+
+
 def test_flags_beat_the_file_and_the_file_beats_the_algorithm(tmp_path):
     (tmp_path / "c.yaml").write_text("learning_rate: 0.5\nseed: 1\nmax_steps: 9\n")
     assert resolved({}, "dpo")[0].learning_rate == 1e-6
@@ -87,7 +101,7 @@ def test_flags_beat_the_file_and_the_file_beats_the_algorithm(tmp_path):
         ("sft", {"shuffle": "maybe"}, "true or false"),
         ("sft", {"precision": "fp16"}, "one of auto, fp32, bf16"),
         ("sft", {"columns": "question"}, "name=value pairs"),
-        ("sft", {"encoding": "ansii"}, "encoding must be"),
+        ("sft", {"encoding": "hex"}, "encoding must be"),
         ("sft", {"model": None}, "model is required"),
         ("sft", {"output_dir": None}, "output_dir is required"),
         ("sft", {"temperature": 0.7}, "temperature would have no effect: sft does not sample"),
@@ -110,6 +124,7 @@ def test_a_bad_option_fails_before_anything_is_loaded(algorithm, options, messag
     [
         ("seed: 1\nseed: 2\n", "line 2: found duplicate key"),
         ("seed: 1\ncolumns:\n\tprompt: q\n", "line 3"),
+        ("seed: !!bool x\n", "c.yaml"),
         ("- seed\n", "not a mapping"),
         ("output_dir: 007\n", "put it in quotes"),
         ("seed: !!python/object/apply:os.getpid []\n", "line 1"),

@@ -136,6 +136,23 @@ def term(values, **masks):
         (loss(lambda b, p, s: term(p.logprobs.mean())), r"shape \[\], not \[5\]"),
         (loss(lambda b, p, s: term(p.logprobs, mask=b.ids)), "one boolean per token"),
         (loss(lambda b, p, s: term(p.logprobs, mask=p.logprobs > -1)), "depends on scores"),
+        (loss(lambda b, p, s: term(p.logprobs - p.logprobs.mean())), "other values alone"),
+        (
+            addon(
+                "graftwork_loss",
+                lambda batch, scores: scores.map_logits(
+                    lambda logits: logits[:, 0] + batch.ids, "policy"
+                ),
+            ),
+            "map_logits raised",
+        ),
+        (
+            addon(
+                "graftwork_loss",
+                lambda scores: scores.map_logits(lambda logits: logits.sum(), "policy"),
+            ),
+            "map_logits gave",
+        ),
         (loss(lambda b, p, s: term(p.values)), "language model and has no values"),
         (loss(lambda b, p, s: gw.Loss({"sft": gw.per_token(p.logprobs)})), "second term"),
         (loss(lambda b, p, s: gw.Loss({}, metrics={"m": p.entropy.mean()})), "single number"),
@@ -150,6 +167,49 @@ def test_a_broken_contract_is_explained(train, plugin, message):
 def test_a_loss_without_a_gradient_is_refused(tmp_path, train):
     (tmp_path / "mine.py").write_text(ALGORITHM.replace(".logprobs", ".logprobs.detach()"))
     with pytest.raises(gw.PluginError, match="nothing would be learnt"):
+        train(tmp_path / "mine.py", ROWS)
+
+
+def test_a_function_of_logits_can_have_the_tokens_and_a_taken_metric_name_is_prefixed(train):
+    def nll(logits, ids):
+        return -logits.log_softmax(-1)[range(len(ids)), ids]
+
+    def extra(scores):
+        values = scores.map_logits(nll, "policy")
+        return gw.Loss({"extra": gw.per_token(values)}, metrics={"entropy": values})
+
+    line = train(
+        "sft", [tiny.row([9], [50, 40, 30])], plugins=[addon("graftwork_loss", extra)]
+    ).metrics[0]
+    assert [line["loss/extra"], line["Faulty/entropy"]] == pytest.approx([line["loss/sft"]] * 2)
+
+
+def test_add_ons_join_those_of_the_algorithm(tmp_path, train):
+    (tmp_path / "own.py").write_text(
+        "import graftwork as gw\n@gw.hookimpl"
+        + ALGORITHM.split("@gw.hookimpl")[-1].replace("nll", "own")
+    )
+    defaults = f"_rows, defaults={{'plugins': [{str(tmp_path / 'own.py')!r}]}})"
+    (tmp_path / "mine.py").write_text(ALGORITHM.replace("_rows)", defaults))
+    line = train(
+        tmp_path / "mine.py", ROWS, plugins=[loss(lambda b, p, s: term(p.logprobs))]
+    ).metrics[0]
+    assert {"loss/nll", "loss/own", "loss/extra"} <= line.keys()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("_rows)", "_rows, models={'reference': 'path'})", "must give {name: graftwork.Model"),
+        ("_rows)", "_rows, datasets={'experts': len})", "Declare that among its options"),
+        ("_rows)", "_rows, options=__import__('attrs').make_class('O', ['x']))", "x needs a type"),
+        ("collate(rows)", "collate(groups)", "online=True"),
+        ("row.sequences", "[gw.Sequence([5, -100], [0, 1])]", "token id outside"),
+    ],
+)
+def test_a_wrong_declaration_is_explained(tmp_path, train, old, new, message):
+    (tmp_path / "mine.py").write_text(ALGORITHM.replace(old, new))
+    with pytest.raises(gw.PluginError, match=message):
         train(tmp_path / "mine.py", ROWS)
 
 

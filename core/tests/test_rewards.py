@@ -1,10 +1,12 @@
 import asyncio
 import functools
 import math
+import sys
 import threading
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from scripted import Scripted
 
@@ -98,13 +100,51 @@ def test_a_missing_reward_stays_out_of_the_baseline(nothing):
 
 
 @pytest.mark.parametrize("nothing", [None, math.nan])
-def test_no_reward_at_all_gives_no_update_and_a_count(gradient, nothing):
-    line, change = gradient(
-        "grpo", ROWS, reward_funcs=lambda: [nothing] * 16, max_completion_length=3
+def test_no_reward_at_all_gives_no_update_and_a_count(grpo, nothing):
+    def reward(trainer_state):
+        return [nothing] * 4 if trainer_state.global_step else [1, 0, 0, 1]
+
+    one, two = (grpo(reward_funcs=reward, max_steps=n, learning_rate=0.01) for n in (1, 2))
+    assert torch.equal(tiny.weights(one.model), tiny.weights(two.model)), "not even by momentum"
+    assert (two.metrics[1]["loss"], two.metrics[1]["completions/unscored"]) == (0, 4)
+    assert "reward" not in two.metrics[1]
+
+
+def test_a_run_that_learns_nothing_says_so(grpo):
+    run = grpo(reward_funcs=lambda: [1] * 4, max_steps=2)
+    assert "Nothing was learnt in steps 1 to 2" in (run.output_dir / "run.json").read_text()
+
+
+def test_a_sync_function_may_run_a_loop_of_its_own(grpo):
+    assert (
+        grpo(reward_funcs=lambda: asyncio.run(asyncio.sleep(0, [2] * 4))).metrics[0]["reward"] == 2
     )
-    assert not change.any()
-    assert (line["loss"], line["completions/unscored"]) == (0, 16)
-    assert "reward" not in line
+
+
+def test_held_out_rows_must_have_the_columns_too(grpo, tmp_path):
+    with pytest.raises(gw.PluginError, match='needs "answer"'):
+        grpo(
+            reward_funcs=lambda answer: [0] * 4,
+            eval_dataset=[{"prompt": "a"}],
+            output_dir=tmp_path / "o",
+        )
+    assert not (tmp_path / "o").exists()
+
+
+def test_a_failed_last_evaluation_does_not_cost_the_model(grpo, tmp_path):
+    with pytest.raises(gw.PluginError, match="4 scores for 2"):
+        grpo(
+            reward_funcs=lambda: [0, 1] * 2,
+            eval_dataset=[{"prompt": "a"}],
+            output_dir=tmp_path / "o",
+        )
+    assert (tmp_path / "o/model.safetensors").is_file()
+
+
+async def cancelled():
+    future = asyncio.get_running_loop().create_future()
+    future.cancel()
+    await future
 
 
 @pytest.mark.parametrize("leave_one_out", [False, True])
@@ -128,6 +168,8 @@ def divides(completions):
     ("function", "message"),
     [
         (lambda: [1.0], "returned 1 scores for 4 completions"),
+        (lambda: sys.exit(0), "raised SystemExit"),
+        (cancelled, "was cancelled"),
         (lambda: 1.0, "returned 1.0 for 4 completions"),
         (lambda: None, "returned None for 4 completions"),
         (lambda: [0, 0, "1", 0], "gave '1' for a completion of the list, row 2"),

@@ -150,6 +150,16 @@ def test_the_sampler_has_the_weights_of_the_last_update(
     )
 
 
+def test_a_model_whose_own_cache_mixes_rows_is_sampled_one_row_at_a_time(rollouts):
+    def mix(module, inputs, output):  # only while decoding
+        return output + output.flip(0) - output[:1] if output.shape[:2] == (2, 1) else output
+
+    model = tiny.model("bloom")
+    model.transformer.ln_f.register_forward_hook(mix)
+    batch, logprobs, _ = rollouts(PROMPTS[:1], model=model, num_generations=2).calls[-1]
+    tiny.close(logprobs, batch.extras["sampler_logprobs"].cpu())
+
+
 def make_sampler(model, max_rows):
     network, sizes = prepare(model), []
     model.model.embed_tokens.register_forward_hook(

@@ -128,7 +128,7 @@ def test_a_folder_gives_its_train_split_and_a_pattern_its_matches(inspect, tmp_p
         (tmp_path / "set" / name).write_text(name)
     found = inspect("set")
     assert texts(found) == ["train-0.txt</s>", "train-1.txt</s>"]
-    assert "such as test.txt" in str(found)
+    assert "not read: README.md, test.txt" in str(found)
     assert texts(inspect("set", dataset_split="test")) == ["test.txt</s>"]
     assert len(texts(inspect("set/*.txt"))) == 3
 
@@ -158,6 +158,58 @@ def test_cells_and_json_values_reach_rewards_unchanged(inspect):
         "t.jsonl", "\n".join(json.dumps({"prompt": "q", "gold": v}) for v in values), "grpo"
     )
     assert [row.columns["gold"] for _, row in lines] == values
+
+
+@pytest.mark.parametrize(
+    ("names", "split", "read"),
+    [
+        ("train.txt train_test_split/test.txt", None, 1),
+        ("train/a.txt gsm_train-00-of-02.txt train/test.txt train-eval.txt", None, 2),
+        ("training.txt testing.txt", None, 1),
+        ("train_sft.txt train_prefs.txt test_sft.txt", "train_sft", 1),
+        ("how-to-train-a-dog.md notice-period.txt _b.txt LICENSE.txt", None, 3),
+    ],
+)
+def test_which_files_of_a_folder_are_read(inspect, tmp_path, names, split, read):
+    for name in names.split():
+        (tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "set" / name).write_text(name)
+    expected = {f"{name}</s>" for name in names.split()[:read]}
+    assert set(texts(inspect("set", dataset_split=split))) == expected
+
+
+def test_a_title_above_a_header_with_one_known_name(inspect):
+    assert texts(inspect("t.csv", "Exported, 3 May\nid,text\n1,hello\n")) == ["hello</s>"]
+
+
+def test_stray_quotes_that_swallow_rows_are_remarked_on(inspect):
+    assert "is a quote stray?" in str(inspect("q.csv", 'prompt,completion\na,"b\nc,d\ne,5"\n'))
+
+
+def test_blank_cells_of_another_shape_are_passed_over(inspect):
+    found = inspect("m.csv", "prompt,completion,messages,text\n,,,hello\nq,a,,\n")
+    assert texts(found) == ["hello</s>", "qa</s>"]
+
+
+def test_a_list_of_rows_may_have_a_path_column(inspect):
+    assert texts(inspect([{"path": "a.py", "content": "x = 1"}], columns="text=content")) == [
+        "x = 1</s>"
+    ]
+
+
+def test_arrow_adds_no_keys_to_an_object_that_is_the_answer(inspect):
+    rows = [{"instruction": "q", "output": output} for output in ({"x": 1}, {"city": "Oslo"})]
+    assert texts(inspect(datasets.Dataset.from_list(rows))) == texts(inspect(rows))
+
+
+def test_inspect_reads_all_that_train_would(inspect):
+    with pytest.raises(gw.DataError, match="There is no file"):
+        inspect(ROWS, eval_dataset="gone.jsonl")
+    assert "67% of each epoch" in str(inspect([{"path": ROWS, "weight": w} for w in (2, 1)]))
+    with pytest.raises(gw.OptionError, match="no row of an epoch"):
+        inspect([{"path": ROWS, "weight": w} for w in (1, 0.01)])
+    with pytest.raises(gw.DataError, match="sample_by would have no effect"):
+        inspect("r.jsonl", JSONL, sample_by="document")
 
 
 def test_messages_in_a_cell(inspect):

@@ -35,7 +35,8 @@ class Watcher:
     @gw.hookimpl
     def graftwork_loss(self, batch, scores):
         policy = scores["policy"]
-        self.calls.append((batch, policy.logprobs.detach().cpu(), policy.old_logprobs.cpu()))
+        if policy.logprobs.grad_fn:  # made-up scores come from no computation
+            self.calls.append((batch, policy.logprobs.detach().cpu(), policy.old_logprobs.cpu()))
         return gw.Loss({})
 
     @property

@@ -57,4 +57,8 @@ CALL_OR_TEXT = TOOLS.replace(
     "{{ m.content }}", "{% if not m.tool_calls %}{{ m.content }}{% endif %}"
 )
 NO_RESULTS = TOOLS.replace("m in messages", "m in messages if m.role != 'tool'")
+FIRST_CALL = TOOLS.replace("call in m.tool_calls", "call in (m.tool_calls or [])[:1]")
+FIRST_SYSTEM = CHATML.replace(
+    "m in messages", "m in messages if m.role != 'system' or m == messages[0]"
+)
 NO_SYSTEM = CHATML.replace("m in messages", "m in messages if m.role != 'system'")

@@ -27,6 +27,10 @@ class Model:
     num_labels: int | None = None
     """Makes it a classifier with this many outputs at each token, not a language model."""
 
+    def __attrs_post_init__(self) -> None:
+        if self.learning_rate is not None and not self.trained:
+            raise ValueError("a Model with a learning_rate needs trained=True")
+
 
 REFERENCE = Model()
 """A frozen copy of the policy as it was before the first step."""

@@ -1,7 +1,8 @@
 """The plugins of one run: checks their hooks, and calls each with its own options and state."""
 
+import asyncio
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
@@ -42,12 +43,24 @@ def blame(culprit: str, function: Callable[..., Any], *allowed: type[Exception])
     """Report an exception from a plugin's or user's function as theirs, with its line."""
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # as when a reward runs code that calls exit()
         if isinstance(error, (GraftworkError, *allowed)):
             raise
         code = getattr(inspect.unwrap(function), "__code__", None)
         place = describe(error, getattr(code, "co_filename", None))
         raise PluginError(f"{culprit} raised {place}") from error
+
+
+async def settled(culprit: str, function: Callable[..., Any], result: Any) -> Any:
+    """What a function that may be sync or async gave."""
+    with blame(culprit, function):
+        try:
+            return await result if inspect.isawaitable(result) else result
+        except asyncio.CancelledError as error:
+            task = asyncio.current_task()
+            if task is None or task.cancelling():  # by the run, and not from within
+                raise
+            raise RuntimeError("something that it awaited was cancelled") from error
 
 
 @attrs.frozen
@@ -62,6 +75,10 @@ class Provider:
     def __str__(self) -> str:
         return f'{self.hook} of the plugin "{self.plugin.name}"'
 
+    @property
+    def arguments(self) -> list[str]:
+        return list(inspect.signature(self.function).parameters)
+
     def __call__(self, **offered: Any) -> Any:
         state = self.plugin.state
         offered |= self.shared
@@ -69,15 +86,12 @@ class Provider:
         offered["state"] = state if self.hook in _MAY_WRITE_STATE else MappingProxyType(state)
         # By name and one plugin at a time: pluggy's own caller gives all plugins the same
         # arguments, and never fills keyword-only parameters or those with defaults.
-        wanted = inspect.signature(self.function).parameters
         with blame(str(self), self.function):
-            return self.function(**{name: offered[name] for name in wanted})
+            return self.function(**{name: offered[name] for name in self.arguments})
 
-    async def awaited(self, **offered: Any) -> Any:
-        """Call a hook that may be sync or async."""
-        result = self(**offered)
-        with blame(str(self), self.function):
-            return await result if inspect.isawaitable(result) else result
+    def awaited(self, **offered: Any) -> Coroutine[Any, Any, Any]:
+        """Call a hook that may be sync or async. A sync one runs now, and not on the loop."""
+        return settled(str(self), self.function, self(**offered))
 
 
 class Hooks:

@@ -1,5 +1,6 @@
 """What a loss reads from the models: a few numbers per trained token, never the logits."""
 
+import inspect
 from collections.abc import Callable
 from itertools import count
 
@@ -14,6 +15,11 @@ class Reading:
     field: str
     models: tuple[str, ...]
     function: Callable[..., Tensor] | None = attrs.field(default=None, eq=False)
+
+    def apply(self, logits: list[Tensor], ids: Tensor) -> Tensor:
+        assert self.function is not None
+        wants_ids = "ids" in inspect.signature(self.function).parameters
+        return self.function(*logits, **({"ids": ids} if wants_ids else {}))
 
 
 class ModelScores:
@@ -69,6 +75,7 @@ class Scores:
     def map_logits(self, function: Callable[..., Tensor], *models: str) -> Tensor:
         """[T] `function(logits, ...)`, with one [n, vocabulary] argument per model, giving [n].
 
-        The core calls it on a few tokens at a time, so it may use nothing from the batch.
+        The core calls it on a few tokens at a time and in its own order, so it may use nothing from
+        the batch. If it has a parameter `ids`, that gets the [n] trained tokens.
         """
         return self._read(Reading(f"map_logits {next(self._calls)}", models, function))

@@ -41,10 +41,12 @@ def test_a_reused_batch_follows_the_clipped_objective_with_its_kl_term(train, gr
     tiny.close(moved - first, 0.02 * tiny.backward(policy, loss), 3e-7)
 
 
-def test_masked_rollouts_leave_the_divisor(gradient):
+@pytest.mark.parametrize("loss_type", AVERAGES)
+def test_masked_rollouts_leave_the_divisor(gradient, loss_type):
     model = tiny.model()
     gain = 2 * tiny.logprobs(model, PROMPT, ANSWERS[0]) - tiny.logprobs(model, PROMPT, ANSWERS[1])
     options = {"mask_truncated_completions": True, "scale_rewards": "none"}
+    options |= {"loss_type": loss_type, "max_completion_length": 4}
     line, ours = gradient("grpo", [ROW], rollout=Scripted(), **options)
     assert line["loss"] == pytest.approx(-(2 * 4 - 4) / 8)
     tiny.close(ours, tiny.backward(model, -gain.sum() / 8))

@@ -42,7 +42,9 @@ def main(argv: list[str]) -> None:
                 {"ids": s.ids, "trained": list(map(int, s.trained))} for s in row.sequences
             ]
             print(json.dumps({"row": number, "sequences": sequences}))
-        elif shown < display.rows:
+        elif shown >= display.rows:
+            break
+        else:
             for index, sequence in enumerate(row.sequences, 1):
                 which = (
                     f", sequence {index} of {len(row.sequences)}" if len(row.sequences) > 1 else ""

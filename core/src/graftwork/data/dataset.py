@@ -61,14 +61,17 @@ class Part:
     store: Store
     indices: NDArray[np.int64]
     weight: float | None
+    numbers: NDArray[np.int64]
+    """For each row of the store, the number of the source's row that it came from."""
 
 
 def load_part(
     source: Source, kept: Iterable[list[Row]], report: Report, *, eval_fraction: float, seed: int
 ) -> tuple[Part, Part]:
     """Store a source's rows, and split them into those to train on and those held out."""
-    store, sizes = Store(), []
+    store, sizes, numbers = Store(), [], []
     for rows in kept:
+        numbers.append(report.read)
         sizes.append(len(rows))
         for row in rows:
             store.append(row)
@@ -76,16 +79,15 @@ def load_part(
     held = np.zeros(len(sizes), bool)
     held[np.random.default_rng([seed, 0]).permutation(len(sizes))[: report.held_out]] = True
     held = np.repeat(held, sizes)  # what one row became stays on one side
-    return Part(store, np.flatnonzero(~held), source.weight), Part(
-        store, np.flatnonzero(held), None
-    )
+    part = Part(store, np.flatnonzero(~held), source.weight, np.repeat(numbers, sizes))
+    return part, attrs.evolve(part, indices=np.flatnonzero(held), weight=None)
 
 
 class Dataset:
     """Rows in an order that depends on nothing but the seed, so any step can be found again."""
 
     def __init__(self, parts: list[Part], *, shuffle: bool, seed: int) -> None:
-        self._parts, self._shuffle, self._seed = parts, shuffle, seed
+        self.parts, self._shuffle, self._seed = parts, shuffle, seed
         self.quotas = [len(part.indices) for part in parts]
         """How many rows of an epoch each part gives."""
         if any(part.weight for part in parts):
@@ -99,16 +101,16 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Row]:
         """Each row once, in the order of the sources."""
-        return (part.store[int(index)] for part in self._parts for index in part.indices)
+        return (part.store[int(index)] for part in self.parts for index in part.indices)
 
     @property
     def fingerprint(self) -> str:
-        prints = "".join(part.store.fingerprint for part in self._parts)
+        prints = "".join(part.store.fingerprint for part in self.parts)
         return hashlib.sha256(prints.encode()).hexdigest()
 
     @property
     def column_names(self) -> list[str]:
-        return list(dict.fromkeys(name for part in self._parts for name in part.store.column_names))
+        return list(dict.fromkeys(name for part in self.parts for name in part.store.column_names))
 
     def rows(self, start: int, stop: int) -> list[Row]:
         """Part of the endless run of epochs."""
@@ -118,7 +120,7 @@ class Dataset:
             if self._cached is None or self._cached[0] != epoch:
                 self._cached = epoch, self._order(epoch)
             part, index = self._cached[1][:, offset].tolist()
-            rows.append(self._parts[part].store[index])
+            rows.append(self.parts[part].store[index])
         return rows
 
     def batch(self, number: int, size: int) -> list[Row]:
@@ -135,7 +137,7 @@ class Dataset:
     def _order(self, epoch: int) -> NDArray[np.int64]:
         """[2, rows] The part and index of each row. A part repeats only once it is used up."""
         drawn = []
-        for number, (part, quota) in enumerate(zip(self._parts, self.quotas, strict=True)):
+        for number, (part, quota) in enumerate(zip(self.parts, self.quotas, strict=True)):
             first, offset = divmod(epoch * quota, len(part.indices))
             passes = range(first, first + (offset + quota) // len(part.indices) + 1)
             order = np.concatenate(
@@ -143,7 +145,7 @@ class Dataset:
             )
             drawn.append(np.stack([np.full(quota, number), part.indices[order[offset:][:quota]]]))
         rows = np.concatenate(drawn, axis=1)
-        if not self._shuffle and any(part.weight for part in self._parts):  # interleave evenly
+        if not self._shuffle and any(part.weight for part in self.parts):  # interleave evenly
             progress = np.concatenate(
                 [(np.arange(quota) + 0.5) / max(quota, 1) for quota in self.quotas]
             )

@@ -61,12 +61,12 @@ class Encoder:
     def prompt(self, row: Row) -> Row:
         """The row with one untrained sequence to sample from, and that prompt in "prompt"."""
         columns = dict(row.columns)
-        if first_of(columns, "prompt_ids"):
+        if first_of(row.columns, "prompt_ids"):
             findings.current().shape = "prompt_ids, pre-tokenised"
             ids = self._tokens.nonempty(pretokenised.integers(columns, "prompt_ids"))
             columns.setdefault("prompt", self._tokens.decode(ids))
         else:
-            exchange = self._shapes.prompt(columns)
+            exchange = self._shapes.prompt(row.columns)
             columns["prompt"] = exchange.prompt
             if exchange.answers:
                 columns.setdefault("completion", exchange.answers[0])
@@ -158,6 +158,11 @@ class Encoder:
             raise DropRow("no assistant message has a prompt and a weight above 0")
         if trained[-1] + 1 < len(messages):
             findings.note("messages after the last trained answer are left out")
+
+        if self._tokens.lacks_stop:
+            findings.note(
+                "the template ends a turn with no stop token, so EOS follows: see eos_token"
+            )
 
         turns: list[tuple[Ids, Ids]] = []
         for index in trained:

@@ -16,8 +16,9 @@ from graftwork.data.tables import read_table
 from graftwork.errors import DataError
 
 EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".text", ".md")
+_TEXT = EXTENSIONS[-3:]
 _SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
-_NOT_DATA = re.compile(r"[._~]|(readme|licen[cs]e|notice|dataset_infos?)\b", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e|notice|dataset_infos?)(\.\w+)?|~\$.*")
 
 
 def extension(path: Path) -> str:
@@ -36,23 +37,43 @@ def find_files(name: str, split: str | None, remark: Callable[[str], None]) -> l
             raise DataError(f'{name} has no split "{split}": files have none. Leave the split out.')
         return files
 
-    words = {
-        file: set(re.split(r"[^a-z]+", str(file.relative_to(path)).lower()))
+    present = [
+        file.relative_to(path)
         for file in sorted(path.rglob("*"))
-        if file.is_file() and not any(map(_NOT_DATA.match, file.relative_to(path).parts))
-    }
-    files = [file for file in words if extension(file) in EXTENSIONS]
+        if file.is_file() and not any(part[0] == "." for part in file.relative_to(path).parts)
+    ]
+    files = [f for f in present if extension(f) in EXTENSIONS and not _NOT_DATA.fullmatch(f.name)]
     # A folder that holds train.jsonl and test.jsonl must not be trained on whole.
-    if split is not None or any("train" in words[file] for file in files):
-        files = [file for file in files if (split or "train").lower() in words[file]]
-    elif len({frozenset(words[file] & _SPLITS) for file in files}) > 1:
-        remark("no file is named as the train split, so all are read")
+    chosen = [file for file in files if _is_of_split(file, split or "train")]
+    if chosen or split is not None:
+        files = chosen
     if not files:
         wanted = f'named for the split "{split}"' if split else f"ending in {', '.join(EXTENSIONS)}"
         raise DataError(f"The folder {name} holds no file {wanted}. Check the path.")
-    if others := [file.name for file in words if file not in files]:
-        remark(f"{len(others)} of its files are not read, such as {others[0]}")
-    return files
+    for verb, some in (("read", files), ("not read", sorted({*present} - {*files}))):
+        if some:
+            more = f" and {len(some) - 5} more" if len(some) > 5 else ""
+            remark(f"{verb}: {', '.join(map(str, some[:5]))}{more}")
+    return [path / file for file in files]
+
+
+def _is_of_split(file: Path, split: str) -> bool:
+    """The innermost part of the path that begins or ends with the name of a split decides."""
+
+    def words(text: str) -> list[str]:
+        return [
+            word.removesuffix("ing") for word in re.findall("[a-z]+", text.lower()) if word != "of"
+        ]
+
+    wanted = words(split)
+    for part in reversed(
+        [*file.parts[:-1], file.name.lower().removesuffix(".gz").rpartition(".")[0]]
+    ):
+        own = words(part)
+        others = _SPLITS.intersection(own[:1] + own[-1:]) - {*wanted}
+        if others or wanted in (own[: len(wanted)], own[-len(wanted) :]):
+            return not others
+    return False
 
 
 def read_file(
@@ -70,6 +91,8 @@ def read_file(
             f"{path} is not a kind of file that can be read.\n"
             f"Save it as one of {', '.join(EXTENSIONS)}, gzipped or not."
         )
+    if sample_by != "line" and suffix not in _TEXT:
+        raise DataError(f"sample_by would have no effect on {path}, which has rows. Leave it out.")
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         if suffix == ".parquet":
@@ -81,7 +104,7 @@ def read_file(
             return
         is_utf8 = codecs.lookup(encoding).name == "utf-8"
         with opener(path, "rt", encoding="utf-8-sig" if is_utf8 else encoding) as file:
-            if "\0" in file.read(64):  # UTF-16 without a mark is valid UTF-8, and all wrong
+            if "\0" in file.read(4):  # UTF-16 without a mark is valid UTF-8, and all wrong
                 raise UnicodeError("it holds null characters")
             file.seek(0)
             if suffix in (".csv", ".tsv"):

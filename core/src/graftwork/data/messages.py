@@ -1,6 +1,7 @@
 """Conversations in every common spelling, as the messages that chat templates expect."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +23,11 @@ _ROLES = {
     for spelling in spellings.split()
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-_WEIGHT = ("weight", "train", "loss")
+_WEIGHT = ("weight", "train", "loss", "loss_mask")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_STORED = re.compile(r"""(?s)\s*(\[\s*)?\{.{0,2000}?["'](role|from)["']""")
+_STORED_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 _CONSUMED = {"role", "from", "content", "value", "tool_calls", "function_call"}
 
 
@@ -37,7 +42,31 @@ def kind(value: Any) -> str:
 def is_conversation(value: Any) -> bool:
     """Whether a value is a message or a list of messages, rather than some other structure."""
     first = value[0] if isinstance(value, list | tuple) and value else value
-    return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
+    if not isinstance(first, Mapping):
+        return False
+    keys = {str(key).strip().lower(): item for key, item in first.items()}
+    role = keys.get("role", keys.get("from"))
+    has_text = "content" in keys or "value" in keys
+    return role is not None and (has_text or str(role).lower() in _ROLES)
+
+
+def unpacked(value: Any, field: str) -> Any:
+    """Messages that are stored as JSON text, as in a spreadsheet's cell; else the value itself."""
+    if not isinstance(value, str) or not _STORED.match(value):
+        return value
+    try:
+        messages = parse_json(value)
+    except ValueError as error:
+        if not _STORED_LIST.match(value):
+            return value
+        raise DataError(
+            f'"{field}" looks like messages, but is not valid JSON ({error}).\n'
+            "Write it as JSON, with double quotes."
+        ) from error
+    if not is_conversation(messages):
+        return value
+    findings.note("JSON text that holds messages is read as messages")
+    return messages
 
 
 def decoded(value: Any, what: str) -> Any:
@@ -45,7 +74,9 @@ def decoded(value: Any, what: str) -> Any:
     try:
         return parse_json(value) if isinstance(value, str) else value
     except ValueError as error:
-        raise DataError(f"{what} is not valid JSON ({error}).\nCorrect it.") from error
+        raise DataError(
+            f"{what} is not valid JSON ({error}).\nWrite it as JSON, with double quotes."
+        ) from error
 
 
 def read_messages(value: Any, field: str) -> list[Message]:
@@ -65,7 +96,9 @@ def read_messages(value: Any, field: str) -> list[Message]:
     for number, given in enumerate(value, 1):
         message, is_call = _message(given, f'message {number} of "{field}"')
         previous = messages[-1] if messages else {}
-        if is_call and previous.get("role") == "assistant":  # text, then calls, make one turn
+        # Text and then calls make one turn, unless only one of them is to be trained.
+        alike = previous.get("weight") == message.get("weight")
+        if is_call and alike and previous.get("role") == "assistant":
             previous["tool_calls"] = previous.get("tool_calls", []) + message["tool_calls"]
         else:
             messages.append(message)
@@ -104,12 +137,15 @@ def _message(given: Any, where: str) -> tuple[Message, bool]:
     if reasoning:  # templates differ in which name they read
         message["reasoning_content"] = message["thinking"] = _content(reasoning, role, where)
     for key in _WEIGHT:
-        if fields.get(key, 1) not in (0, 1):
-            raise DataError(
-                f'{where} has the "{key}" {fields[key]!r}.\nUse 1 to train on it, or 0 not to.'
-            )
-        if fields.get(key) == 0:
+        weight = str(fields.get(key, 1)).lower()
+        if weight in ("0", "0.0", "false"):
             message["weight"] = 0
+        elif weight not in ("1", "1.0", "true"):
+            raise DataError(
+                f'{where} has the "{key}" {weight}.\nUse 1 to train on it, or 0 not to.'
+            )
+    if fields.get("tools") or fields.get("functions"):
+        findings.note('tool schemas inside a message are left to the template: prefer "tools"')
     return message, role == "call"
 
 
@@ -117,8 +153,16 @@ def _content(content: Any, role: str, where: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     is_list = isinstance(content, list | tuple)
-    if is_list and all(isinstance(part, Mapping) and "type" in part for part in content):
-        others = [p["type"] for p in content if not isinstance(p.get("text"), str)]
+    if (
+        is_list
+        and (content or role != "tool")
+        and all(isinstance(part, Mapping) and "type" in part for part in content)
+    ):
+        others = [
+            p["type"]
+            for p in content
+            if p["type"] not in _TEXT_PARTS or not isinstance(p.get("text"), str)
+        ]
         if not others:
             return "".join(part["text"] for part in content)
         if role != "tool" or any(str(t).startswith(("image", "audio", "video")) for t in others):
@@ -145,7 +189,10 @@ def _call(call: Any, where: str) -> Message:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise DataError(f'{where} names no function.\nGive {{"name": ..., "arguments": {{...}}}}.')
     # The OpenAI API stores arguments as JSON text, which a template would quote a second time.
-    arguments = function.get("arguments", function.get("parameters")) or {}
+    key = next((key for key in _ARGUMENTS if key in function), None)
+    if key is None and (unknown := function.keys() - {"name", "id", "type"}):
+        raise DataError(f'{where} has "{min(unknown)}", but no "arguments".\nRename it.')
+    arguments = function.get(key) or {}
     arguments = decoded(arguments, f'{where}: "arguments"')
     if not isinstance(arguments, Mapping):
         raise DataError(f'{where}: "arguments" is {kind(arguments)}.\nGive an object.')

@@ -17,12 +17,16 @@ def supervised_rows(
     row: Row, encoder: Encoder, options: Any = None, *, train_prompt: bool = False
 ) -> list[Row]:
     """Demonstrations. Long raw text becomes several rows."""
-    label = row.columns.get("label")
-    # Under `columns completion=label`, the label is the answer.
-    is_judged = first_of(row.columns, "completion") and label is not row.columns["completion"]
-    if is_judged and str(label).strip().lower() == "false":
-        raise DropRow('"label" is false, so the answer is not one to imitate')
     sequences = encoder.completion(row, train_prompt=train_prompt)
+    label = row.columns["label"] if first_of(row.columns, "label") else None
+    # Under `columns completion=label` the label is the answer, and raw text is not an answer.
+    if label is not row.columns.get("completion") and findings.current().shape != "text":
+        if str(label).strip().lower() == "false":
+            raise DropRow('"label" is false, so the answer is not one to imitate')
+        if _LABELS.get(str(label).strip().lower()) is False:
+            findings.note(
+                '"label" is 0 or no, which may be a class, so it is trained; false drops it'
+            )
     if findings.current().shape != "text" or len(sequences) == 1:
         return [row.with_sequences(sequences)]
     text = row.columns["text"]  # each piece would otherwise carry a copy of all of it

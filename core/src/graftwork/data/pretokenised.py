@@ -23,8 +23,13 @@ def read_sequence(columns: Mapping[str, Any], *, train_prompt: bool) -> Sequence
     """`input_ids`, trained wherever none of its masks says otherwise."""
     findings.current().shape = "input_ids, pre-tokenised"
     ids = integers(columns, "input_ids")
+    if first_of(columns, "seq_lengths") and len(integers(columns, "seq_lengths")) > 1:
+        raise DataError(
+            '"seq_lengths" says that several rows are packed into this one, where they would see '
+            "each other.\nGive them unpacked: nothing is lost to padding here."
+        )
     masks = {}
-    for name in ("attention_mask", "labels", "completion_mask", "assistant_masks"):
+    for name in ("attention_mask", "labels", "completion_mask", "assistant_masks", "loss_mask"):
         if not first_of(columns, name):
             continue
         values = integers(columns, name)

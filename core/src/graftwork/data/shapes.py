@@ -14,21 +14,37 @@ from graftwork.data.messages import (
     kind,
     read_messages,
     read_tools,
+    unpacked,
 )
 from graftwork.errors import DataError
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
-STRUCTURED = (*CONVERSATIONS, "prompt", "completion", "chosen", "rejected", "tools", "functions")
-"""The columns that may hold messages or tool schemas."""
+STRUCTURED: tuple[str, ...] = (
+    *CONVERSATIONS,
+    "prompt",
+    "completion",
+    "chosen",
+    "rejected",
+    "tools",
+    "functions",
+)
+STRUCTURED += ("input", "output")
+"""The columns that may hold messages, tool schemas or other objects that are trained on."""
 KNOWN = (
     *STRUCTURED,
-    *("text", "instruction", "input", "output", "history", "system", "chat_template_kwargs"),
+    *("text", "instruction", "history", "system", "chat_template_kwargs"),
     *("label", "labels", "completions", "input_ids", "completion_mask", "assistant_masks"),
     *("prompt_ids", "completion_ids", "chosen_ids", "rejected_ids"),
 )
 
 Part = str | list[Message]
 Columns = Mapping[str, Any]
+
+
+class Renamed(dict[str, Any]):
+    """A row's columns. Those set `aside` reach rewards, but take no part in its shape."""
+
+    aside: set[str]
 
 
 @attrs.frozen
@@ -46,11 +62,13 @@ class Exchange:
 
 def first_of(columns: Columns, *names: str) -> str | None:
     """The first of the named columns that the row has a value in."""
-    return next((name for name in names if columns.get(name) is not None), None)
+    aside = getattr(columns, "aside", ())
+    return next((n for n in names if columns.get(n) is not None and n not in aside), None)
 
 
 def missing(columns: Columns, wanted: str, example: str) -> DataError:
-    names = ", ".join(f'"{k}"' + (" (null)" if v is None else "") for k, v in columns.items())
+    gaps = {"None": " (null)", "": " (blank)"}
+    names = ", ".join(f'"{name}"{gaps.get(str(value), "")}' for name, value in columns.items())
     return DataError(
         f"the row needs {wanted}, but has {names or 'no columns'}.\n"
         f"Fill in what is missing, or map columns that have other names: --columns {example}"
@@ -58,7 +76,7 @@ def missing(columns: Columns, wanted: str, example: str) -> DataError:
 
 
 def _part(columns: Columns, name: str) -> Part:
-    value = columns[name]
+    value = columns[name] if name in CONVERSATIONS else unpacked(columns[name], name)
     if name in CONVERSATIONS or is_conversation(value):
         return read_messages(value, name)
     if isinstance(value, str):
@@ -73,8 +91,8 @@ def _alpaca_prompt(columns: Columns, has_template: bool) -> Part:
     if not all(isinstance(part, str) for part in parts):
         raise DataError('"instruction" and "input" must be text.\nPut messages in "prompt".')
     text = "\n\n".join(str(part) for part in parts if str(part).strip())
-    history = decoded(columns.get("history") or [], '"history"')
-    if not (has_template or history or columns.get("system")):
+    history = decoded((first_of(columns, "history") and columns["history"]) or [], '"history"')
+    if not (has_template or history):
         return text + "\n\n"
     if not isinstance(history, list) or any(
         not isinstance(turn, list | tuple) or len(turn) != 2 for turn in history
@@ -98,6 +116,21 @@ def _split_shared(answers: list[list[Message]]) -> tuple[list[Message], list[lis
     return answers[0][:shared], [answer[shared:] for answer in answers]
 
 
+def _repeats(prompt: Part, answers: list[list[Message]]) -> bool:
+    """Whether the answers are whole conversations, as in many sets that give the prompt twice."""
+    if any(answer[0]["role"] in ("assistant", "tool") for answer in answers):
+        return False
+    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if given in answers or all(answer[: len(given)] == given for answer in answers):
+        return True
+    if given[-1]["role"] != "user":  # they go on from it with the user's next turn
+        return False
+    texts = {message["content"].strip() for message in answers[0]}
+    if any(message["content"].strip() not in texts for message in given):
+        findings.note('the answers are whole conversations, so a "prompt" that differs is not used')
+    return True
+
+
 @attrs.frozen(kw_only=True)
 class Shapes:
     chat: bool
@@ -109,10 +142,13 @@ class Shapes:
         prompt, origin = self._explicit_prompt(columns)
         answers: list[Part] = []
         if prompt is None:
-            sides = [columns.get("chosen"), columns.get("rejected")]
-            if not all(map(is_conversation, sides)):
+            sides = [
+                _part(columns, name) for name in ("chosen", "rejected") if first_of(columns, name)
+            ]
+            conversations = [side for side in sides if isinstance(side, list)]
+            if len(conversations) < 2:
                 raise missing(columns, '"prompt" or "messages"', "prompt=question")
-            prompt, _ = _split_shared([read_messages(side, "chosen") for side in sides])
+            prompt, _ = _split_shared(conversations)
         elif origin in CONVERSATIONS and isinstance(prompt, list):
             end = len(prompt) - (prompt[-1]["role"] == "assistant")
             prompt, answers = prompt[:end], [prompt[end:]] if prompt[end:] else []
@@ -134,6 +170,8 @@ class Shapes:
             return attrs.evolve(pair, answers=pair.answers[:1])
         if name := first_of(columns, *CONVERSATIONS):
             return self._finish(columns, [], [_part(columns, name)], name)
+        if has_prompt and columns.keys() & {"completion", "output"}:  # and not its "text" instead
+            raise missing(columns, "an answer", "completion=answer")
         return None
 
     def pair(self, columns: Columns) -> Exchange:
@@ -151,45 +189,55 @@ class Shapes:
         prompt, origin = self._explicit_prompt(columns)
         answers = [_part(columns, name) for name in names]
         conversations = [answer for answer in answers if isinstance(answer, list)]
-        if len(conversations) == len(answers):
-            # Many sets repeat the prompt at the start of each answer.
+        if len(conversations) == len(answers) and (
+            prompt is None or _repeats(prompt, conversations)
+        ):
             shared, rest = _split_shared(conversations)
-            if isinstance(prompt, list):
-                if shared[: len(prompt)] == prompt:
-                    answers = [answer[len(prompt) :] for answer in conversations]
-            elif prompt is None or any(
-                m["role"] == "user" and m["content"].strip() == prompt.strip()
-                for m in conversations[0]
-            ):
-                prompt, answers = shared, [*rest]
+            if not isinstance(prompt, list) or shared[: len(prompt)] != prompt:
+                prompt = shared
+            answers = [answer[len(prompt) :] for answer in conversations]
+            if len(rest) > 1 and any(answer[0]["role"] != "assistant" for answer in rest):
+                findings.note("chosen and rejected differ before their answers")
         elif prompt is None and (conversations or self.chat or self.system_prompt is not None):
             raise missing(columns, 'a "prompt" to make a conversation of', "prompt=question")
+        elif isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            if answers[0] in (prompt[-1]["content"], prompt[-1:]):  # a whole conversation
+                prompt = prompt[:-1]
+            elif not conversations or conversations[0][0]["role"] == "assistant":
+                findings.note("the prompt ends with an answer, and this one is a turn after it")
         shape = " + ".join([origin, *names] if origin else names)
         return self._finish(columns, "" if prompt is None else prompt, answers, shape)
 
     def _finish(self, columns: Columns, prompt: Part, answers: list[Part], shape: str) -> Exchange:
         """Bring the parts to one form, and add the system message and the template's arguments."""
-        field = first_of(columns, "tools", "functions") or "tools"
+        field = first_of(columns, "tools", "functions")
         parts = [prompt, *answers]
         as_chat = self.chat or self.system_prompt is not None or list in map(type, parts)
         findings.current().shape = f"{shape}, {'conversational' if as_chat else 'plain text'}"
-        if any(isinstance(answer, str) and not answer.strip() for answer in answers):
-            findings.note("an answer is empty")
+        texts = [m for p in parts for m in ([{"content": p}] if isinstance(p, str) else p)]
+        implicit = prompt == "" and not first_of(columns, "prompt")
+        if any(not m["content"].strip() and "tool_calls" not in m for m in texts[implicit:]):
+            findings.note("a prompt, message or answer is empty")
+        if first_of(columns, "history") and columns["history"] and "instruction" not in shape:
+            findings.note('"history" is read only beside "instruction"')
+        own = _part(columns, "system") if first_of(columns, "system") else ""
+        if not isinstance(own, str):
+            raise DataError('"system" holds messages.\nGive only the text of the system message.')
+        tools = read_tools(columns[field], field) if field else []
         if not as_chat:
-            if read_tools(columns.get(field), field):
-                raise DataError(f'"{field}" has no place in plain text.\nSet chat to true.')
+            if tools or own.strip():
+                name = field if tools else "system"
+                raise DataError(
+                    f'"{name}" has no place in plain text.\n'
+                    f"Set chat to true, or set the column aside with --columns {name}="
+                )
             return Exchange(prompt, answers)
 
         if isinstance(prompt, str):
-            if not prompt.strip():
-                findings.note("the prompt is empty")
             prompt = [{"role": "user", "content": prompt}]
         turns = [
             [{"role": "assistant", "content": a}] if isinstance(a, str) else a for a in answers
         ]
-        own = _part(columns, "system") if first_of(columns, "system") else ""
-        if not isinstance(own, str):
-            raise DataError('"system" holds messages.\nGive only the text of the system message.')
         system = own if own.strip() else self.system_prompt
         opening = (prompt or turns[0])[0]
         if system is not None and opening["role"] != "system":
@@ -205,6 +253,6 @@ class Shapes:
         if not isinstance(kwargs, Mapping):
             raise DataError(f'"chat_template_kwargs" is {kind(kwargs)}.\nGive an object.')
         kwargs = {key: value for key, value in kwargs.items() if value is not None}
-        if tools := read_tools(columns.get(field), field):
+        if tools:
             kwargs["tools"] = tools
         return Exchange(prompt, turns, kwargs)

@@ -114,18 +114,11 @@ class Source:
                 f'the row is {kind(value)}.\nGive an object, such as {{"text": "..."}}.'
             )
         check_size(value)
-        # Arrays, tensors and NumPy scalars, as a data frame's records hold them.
-        plain = {
-            k: v.tolist() if fold(str(k)) in KNOWN and hasattr(v, "tolist") else v
-            for k, v in value.items()
-        }
-        columns = rename(plain, self.columns)
+        columns = rename(value, self.columns)
         if isinstance(value, arrow.ArrowRow):
             for name in columns.keys() & STRUCTURED:
                 cleaned = arrow.without_nulls(columns[name])
                 if cleaned != columns[name]:
-                    findings.note(
-                        "null keys in messages and tools are left out, as Arrow adds them"
-                    )
+                    findings.note("null keys in nested objects are left out, as Arrow adds them")
                 columns[name] = cleaned
         return columns

@@ -1,9 +1,8 @@
 """Reads CSV and TSV as spreadsheets save them and people type them. Every cell stays text."""
 
 import csv
-import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, TextIO
@@ -12,13 +11,11 @@ import attrs
 
 from graftwork.data.columns import fold
 from graftwork.data.json_files import Found, UnreadableError, lines
-from graftwork.data.limits import MAX_CHARACTERS, TOO_LARGE, parse_json
-from graftwork.data.messages import is_conversation
+from graftwork.data.limits import MAX_CHARACTERS, TOO_LARGE
 from graftwork.errors import DataError
 
 _PREAMBLE = 50
 """The header is looked for in this many lines."""
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 _QUOTING = 'Put a cell that holds the separator, a line break or a " in quotes, and double each ".'
 
 
@@ -56,7 +53,9 @@ def _find_header(sample: list[str], delimiters: str, wanted: Collection[str]) ->
     ]
     for index, header in enumerate(candidates):
         # One wanted name may be chance: a cell of a data row, or a title such as "Prompt".
-        is_data = any(above.width >= max(header.width, 2) for above in candidates[:index])
+        is_data = index > 2 and any(
+            above.width >= max(header.width, 2) for above in candidates[:index]
+        )
         is_title = header.width == 1 and any(below.known > 1 for below in candidates[index:])
         if header.known > 1 or (header.known and not is_data and not is_title):
             return header
@@ -105,6 +104,8 @@ def read_table(
             if [cell.strip().lstrip("\ufeff") for cell in cells] == header.names:
                 remark(f"line {line} repeats the header, and is not data")
             elif any(cell.strip() for cell in cells):
+                if any(_swallows_rows(cell, header) for cell in cells):
+                    remark(f"line {line} has a cell whose lines look like rows: is a quote stray?")
                 yield line, _row(header.names, cells)
             line = header.line + reader.line_num + 1
     except csv.Error as error:
@@ -116,22 +117,11 @@ def _row(names: list[str], cells: list[str]) -> dict[str, Any] | DataError:
     width = max(index for index, name in enumerate(names, 1) if name)
     if len(cells) < width or any(cell.strip() for cell in cells[width:]):
         return DataError(f"the row has {len(cells)} cells under a header of {width}.\n{_QUOTING}")
-    try:
-        return dict(_cells((n, c) for n, c in zip(names, cells, strict=False) if n))
-    except DataError as error:
-        return error
+    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _cells(cells: Iterable[tuple[str, str]]) -> Iterator[tuple[str, Any]]:
-    """A cell can hold messages only as JSON; any other cell is the text that it is."""
-    for name, cell in cells:
-        value: Any = cell
-        if _MESSAGES.match(cell):
-            try:
-                value = parse_json(cell)
-            except ValueError as error:
-                raise DataError(
-                    f'"{name}" looks like messages, but is not valid JSON ({error}).\n'
-                    "Write it as JSON, with double quotes."
-                ) from error
-        yield name, value if is_conversation(value) else cell
+def _swallows_rows(cell: str, header: _Header) -> bool:
+    """Two stray quotes make one valid cell of everything between them."""
+    later = cell.split("\n")[1:]
+    fits = all(text.count(header.delimiter) == len(header.names) - 1 for text in later)
+    return len(header.names) > 1 and len(later) > 1 and fits

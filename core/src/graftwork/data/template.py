@@ -6,11 +6,14 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
 from graftwork.data import findings
 from graftwork.data.messages import Message
 from graftwork.errors import DataError, ModelError
 
 _MARK = "Zq7Mark"  # text that no template writes by itself
+_USER = {"role": "user", "content": "Hello"}
 _REMEDY = "Use a model whose template supports it, or give one with chat_template_path."
 
 
@@ -29,6 +32,11 @@ class Template:
             text: str = self._tokenizer.apply_chat_template(
                 messages, tokenize=False, **{**self._kwargs, **kwargs, **switches}
             )
+        except TemplateSyntaxError as error:
+            raise ModelError(
+                f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}\n"
+                "Correct it, or give another with chat_template_path."
+            ) from error
         except Exception as error:  # a template is a program, and may raise anything
             raise DataError(
                 f"the chat template refused the conversation: {error}\n"
@@ -90,16 +98,15 @@ class Template:
         thought = answer.get("reasoning_content") or thought.replace("<think>", "")
         if thought.strip() not in written:
             findings.note("the chat template drops the reasoning of an answer")
-        calls = answer.get("tool_calls", [])
-        for name in {call["function"]["name"] for call in calls}:
-            if written.count(name) < sum(call["function"]["name"] == name for call in calls):
+        for name in (call["function"]["name"] for call in answer.get("tool_calls", [])):
+            if name not in written:
                 raise DataError(f'the chat template drops the call to "{name}".\n{_REMEDY}')
         # A template may have only escaped or trimmed the text, so ask it again with a marker.
-        if text.strip() not in written and not self._keeps([{**answer, "content": _MARK}]):
+        if text.strip() not in written and not self._keeps([_USER, {**answer, "content": _MARK}]):
             raise DataError(f"the chat template drops the text of an answer.\n{_REMEDY}")
 
     def check_context(self, messages: list[Message], kwargs: Mapping[str, Any]) -> None:
-        """Refuse a conversation whose tools, calls, results or system message would vanish."""
+        """Refuse a conversation of which some part would vanish."""
         needs = {
             "the tool schemas": bool(kwargs.get("tools")),
             "tool calls": any("tool_calls" in message for message in messages),
@@ -107,41 +114,58 @@ class Template:
                 "tool_calls" in m and m["content"].strip() for m in messages
             ),
             "tool results": any(message["role"] == "tool" for message in messages),
+            "all but one of parallel calls": any(
+                len(m.get("tool_calls", ())) > 1 for m in messages
+            ),
             "the system message": messages[0]["role"] == "system",
+            "all but one system message": sum(m["role"] == "system" for m in messages) > 1,
+            "a later system message": any(m["role"] == "system" for m in messages[1:]),
+            "the user's messages": any(message["role"] == "user" for message in messages),
         }
         for what, needed in needs.items():
             if needed and what in self._dropped:
                 raise DataError(f"the chat template drops {what}.\n{_REMEDY}")
 
-    def _keeps(self, messages: list[Message], first: bool = False, **kwargs: Any) -> bool:
-        user = {"role": "user", "content": "Hello"}
+    def _keeps(self, messages: list[Message], **kwargs: Any) -> bool:
+        """Whether every marker in the messages and arguments is rendered."""
         try:
-            return _MARK in self.render([*messages, user] if first else [user, *messages], kwargs)
+            text = self.render(messages, kwargs)
         except DataError:  # it will refuse the row itself in its own words, if it refuses that too
             return True
+        return all(mark in text for mark in re.findall(rf"{_MARK}\d?", repr((messages, kwargs))))
 
     @cached_property
     def _dropped(self) -> set[str]:
-        def call(name: str) -> Message:
-            function = {"name": name, "arguments": {"x": "y"}}
-            calls = [{"id": "call00001", "type": "function", "function": function}]
-            return {"role": "assistant", "content": "", "tool_calls": calls}
+        def say(role: str, content: str = _MARK) -> Message:
+            return {"role": role, "content": content}
+
+        def call(*names: str, content: str = "") -> Message:
+            functions = [{"name": name, "arguments": {"x": "y"}} for name in names]
+            calls = [{"id": "call00001", "type": "function", "function": f} for f in functions]
+            return {**say("assistant", content), "tool_calls": calls}
 
         parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
         schema = {"name": _MARK, "description": "Does it.", "parameters": parameters}
-        result = {"role": "tool", "name": "act", "tool_call_id": "call00001", "content": _MARK}
-        kept = {
-            "the tool schemas": self._keeps([], tools=[{"type": "function", "function": schema}]),
-            "tool calls": self._keeps([call(_MARK)]),
-            "text beside a tool call": self._keeps([{**call("act"), "content": _MARK}]),
-            "tool results": self._keeps([call("act"), result]),
-            "the system message": self._keeps([{"role": "system", "content": _MARK}], first=True),
+        result = {**say("tool"), "name": "act", "tool_call_id": "call00001"}
+        one, two = f"{_MARK}1", f"{_MARK}2"
+        probes = {
+            "tool calls": [_USER, call(_MARK)],
+            "text beside a tool call": [_USER, call("act", content=_MARK)],
+            "tool results": [_USER, call("act"), result],
+            "all but one of parallel calls": [_USER, call(one, two)],
+            "the system message": [say("system"), _USER],
+            "all but one system message": [say("system", one), say("system", two), _USER],
+            "a later system message": [_USER, say("assistant", "Hi"), say("system"), _USER],
+            "the user's messages": [say("user")],
         }
-        return {what for what, is_kept in kept.items() if not is_kept}
+        dropped = {what for what, messages in probes.items() if not self._keeps(messages)}
+        if not self._keeps([_USER], tools=[{"type": "function", "function": schema}]):
+            dropped.add("the tool schemas")
+        return dropped
 
     def ending(self) -> str:
         """What the template writes after the text of an answer."""
-        exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
+        exchange = [_USER, {"role": "assistant", "content": _MARK}]
         try:
             _, found, ending = self.render(exchange, {}).rpartition(_MARK)
         except (DataError, ModelError):

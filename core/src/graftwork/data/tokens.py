@@ -20,6 +20,10 @@ class Tokens:
         self.turn_end_id = self._terminator(turn_ending, declared)
         self.trailer = turn_ending.partition(self.decode([self.turn_end_id]))[2]
         """What the template writes after the turn has ended."""
+        self.lacks_stop = bool(turn_ending.strip()) and self.turn_end_id not in self.encode(
+            turn_ending
+        )
+        """Whether the template ends a turn with mere text."""
         self.stop_ids = frozenset({self.turn_end_id, *declared})
         bare, dressed = self.encode("a"), tuple(tokenizer.encode("a"))
         self._start: Ids = dressed[: dressed.index(bare[0])] if bare else ()

@@ -93,6 +93,10 @@ class Loader:
             return self._load(
                 "tokenizer", transformers.AutoTokenizer, source, trust_remote_code=trust
             )
+        if not isinstance(source, transformers.PreTrainedTokenizerBase):
+            raise ModelError(
+                f"tokenizer is a {type(source).__name__}. Give a Hub id, a folder or a tokenizer."
+            )
         return copy.deepcopy(source)
 
     def model(self, source: Any, num_labels: int | None = None) -> Any:

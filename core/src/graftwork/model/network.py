@@ -55,7 +55,10 @@ class Network(nn.Module):
         """Why the prefix tree is not exact for this model, if it is not."""
         with torch.no_grad():
             ids = torch.zeros(1, 2, dtype=torch.long, device=self.device)
-            self._output_type = type(self.backbone(input_ids=ids, use_cache=False))
+            output = self.backbone(input_ids=ids, use_cache=False)
+            self._output_type = type(output)
+            self.width: int = self.head(output.last_hidden_state[0]).shape[-1]
+            """The size of the vocabulary, or the number of labels."""
         self.rope_switch = _rope_switch(self.config)
         """With longrope, the length past which a whole call gets other position embeddings."""
 
@@ -74,6 +77,11 @@ class Network(nn.Module):
     @property
     def device(self) -> torch.device:
         return torch.device(self.model.device)
+
+    @property
+    def decodes_as_tree(self) -> bool:
+        # With longrope, cached keys go stale when a row grows past the switch.
+        return self.plain_reason is None and self.rope_switch is None
 
     @property
     def is_trained(self) -> bool:

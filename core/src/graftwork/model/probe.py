@@ -1,12 +1,16 @@
 """Finds out, before a run, which of the fast paths are exact for a model."""
 
+from collections import deque
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from graftwork.errors import ModelError
+from graftwork.model.decoding import PlainDecoder
 from graftwork.model.network import Network
+from graftwork.model.sampling import Request, Sampling
 
 # Two branches of one stem, and a second root. The first branch comes first in the row.
 _PATHS: list[tuple[int, ...]] = [(1, 2, 3, 4, 5, 6), (1, 2, 7, 6, 5), (7, 3, 1)]
@@ -18,7 +22,7 @@ def prepare(model: Any, *, classifier: bool = False, checkpointing: bool = False
     try:
         network = Network(model, classifier=classifier, checkpointing=checkpointing)
         exact = _head_is_exact(network)
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(
             f"{name} cannot be run as a backbone and a head ({error}).\n"
             "Use a decoder-only transformers model."
@@ -30,6 +34,26 @@ def prepare(model: Any, *, classifier: bool = False, checkpointing: bool = False
         )
     network.plain_reason = _config_reason(network.config) or _probe_reason(network)
     return network
+
+
+def exact_rows(network: Network, wanted: int) -> int:
+    """How many rows can be decoded together. Some models' own caches mix rows up."""
+    if network.decodes_as_tree:
+        return wanted
+    for rows in (2, 1):
+        requests = [Request(path[:3], 3, np.random.default_rng(0)) for path in _PATHS[:rows]]
+        with torch.no_grad():
+            decoder = PlainDecoder(network, Sampling(stop_ids=frozenset()), max_rows=rows)
+            decoder.step(deque(requests))
+            ids = torch.tensor([[*r.context, *r.ids] for r in requests], device=network.device)
+            logits = network.model(input_ids=ids, use_cache=False).logits[:, 2:-1]
+        expected = logits.log_softmax(-1).gather(2, ids[:, 3:, None])[..., 0]
+        if _agree(expected.new_tensor([request.logprobs for request in requests]), expected, 1e-3):
+            return wanted if rows > 1 else 1
+    raise ModelError(
+        f"{type(network.model).__name__} generates from another distribution than its forward pass "
+        "gives, so it cannot be trained on its own samples.\nUse another model."
+    )
 
 
 def _agree(first: Tensor, second: Tensor, tolerance: float = 2e-4) -> bool:

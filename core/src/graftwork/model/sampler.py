@@ -30,8 +30,7 @@ class Sampler:
     ) -> None:
         self._version, self._device, self._precision = version, network.device, precision
         self._decoder: Decoder
-        # With longrope, cached keys go stale when a row grows past the switch.
-        if network.plain_reason is None and network.rope_switch is None:
+        if network.decodes_as_tree:
             self._decoder = TreeDecoder(
                 network, sampling, max_rows=max_rows, budget=budget, precision=precision
             )

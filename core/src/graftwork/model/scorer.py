@@ -185,7 +185,7 @@ def _reduce(
         logprobs = normalised[reading.models[0]]
         with torch.set_grad_enabled(reading in differentiable):
             if reading.function is not None:
-                result = reading.function(*(logits[name] for name in reading.models))
+                result = reading.apply([logits[name] for name in reading.models], ids)
             elif reading.field == "logprobs":
                 result = logprobs.gather(1, ids[:, None])[:, 0]
             elif reading.field == "greedy":

@@ -1,7 +1,7 @@
 """The Explorer: rolls tasks out concurrently on one sampler, and has them rewarded."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from graftwork.data.encoder import Encoder
 from graftwork.errors import PluginError
 from graftwork.hookspecs import Policy, hookimpl
 from graftwork.manager import Hooks
+from graftwork.model.probe import exact_rows
 from graftwork.model.sampler import Sampler
 from graftwork.model.sampling import Sampling
 from graftwork.model.scorer import Scorer
@@ -67,12 +68,9 @@ class Explorer:
         weights: Mapping[str, float],
     ) -> None:
         self._rollout, self._rewards = hooks.one("graftwork_rollout"), hooks.all("graftwork_reward")
-        self._scorer, self._encoder, self._settings, self._weights = (
-            scorer,
-            encoder,
-            settings,
-            weights,
-        )
+        self._scorer, self._encoder = scorer, encoder
+        self._settings, self._weights = settings, weights
+        self._rows = exact_rows(scorer.networks["policy"], settings.sampler_rows)
         # One event loop for the whole run: an async reward's client is bound to its first loop.
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._thread = ThreadPoolExecutor(1)
@@ -81,9 +79,7 @@ class Explorer:
         self, tasks: list[Task], step: Step, *, version: int, stream: int = 0
     ) -> list[Group]:
         """Scored groups, in the order of the tasks. Each `stream` has its own random numbers."""
-        return self._off_any_loop(
-            lambda: self._runner.run(self._explore(tasks, step, version, stream))
-        )
+        return self._off_any_loop(lambda: self._explore(tasks, step, version, stream))
 
     def close(self) -> None:
         self._off_any_loop(self._runner.close)
@@ -99,14 +95,15 @@ class Explorer:
             return self._thread.submit(function).result()
         return function()
 
-    async def _explore(
-        self, tasks: list[Task], step: Step, version: int, stream: int
-    ) -> list[Group]:
-        groups = await self._roll_out(tasks, step, version, stream)
-        calls: list[Coroutine[Any, Any, Any]] = [
-            p.awaited(groups=groups, step=step) for p in self._rewards
-        ]
-        return reward_groups(groups, await asyncio.gather(*calls), self._weights)
+    def _explore(self, tasks: list[Task], step: Step, version: int, stream: int) -> list[Group]:
+        groups = self._runner.run(self._roll_out(tasks, step, version, stream))
+        # Between two runs of the loop, so that a sync reward may start a loop of its own.
+        calls = [provider.awaited(groups=groups, step=step) for provider in self._rewards]
+
+        async def finish() -> list[Any]:
+            return await asyncio.gather(*calls)
+
+        return reward_groups(groups, self._runner.run(finish()), self._weights)
 
     async def _roll_out(
         self, tasks: list[Task], step: Step, version: int, stream: int
@@ -121,7 +118,7 @@ class Explorer:
                 top_p=settings.top_p,
             ),
             version=version,
-            max_rows=settings.sampler_rows,
+            max_rows=self._rows,
             budget=settings.microbatch_tokens,
             precision=self._scorer.precision,
         )

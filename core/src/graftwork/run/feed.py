@@ -15,10 +15,9 @@ from graftwork.records import Example, Group, Row, Step, Task
 from graftwork.run.buffer import Buffer
 from graftwork.run.explorer import Explorer
 from graftwork.run.metrics import Means
-from graftwork.run.objective import LOGPROBS
 from graftwork.run.options import Settings
 from graftwork.run.rewards import summarise
-from graftwork.run.trainer import Work
+from graftwork.run.trainer import Trainer, Work
 
 
 class Feed:
@@ -26,6 +25,7 @@ class Feed:
         self,
         hooks: Hooks,
         scorer: Scorer,
+        trainer: Trainer,
         settings: Settings,
         dataset: Dataset,
         further: Mapping[str, Dataset],
@@ -34,7 +34,7 @@ class Feed:
         self._collate = hooks.one("graftwork_collate")
         self._scorer, self._settings, self._explorer = scorer, settings, explorer
         self._dataset, self._further = dataset, further
-        self._buffer = Buffer()
+        self._trainer, self._buffer = trainer, Buffer()
         self._ready: deque[Work] = deque()
         self._batches = self._tasks = 0
         self._drawn: Counter[str] = Counter()
@@ -52,7 +52,8 @@ class Feed:
 
     def _refill(self, step: Step) -> None:
         settings = self._settings
-        count = min(settings.steps_per_generation, step.total - step.number + 1)
+        uses, left = settings.num_iterations, step.total - step.number + 1
+        count = min(settings.steps_per_generation, ceil(left / uses))
         batches = [
             self._dataset.batch(self._batches + i, settings.batch_size) for i in range(count)
         ]
@@ -65,16 +66,15 @@ class Feed:
         works = []
         for index, rows in enumerate(batches):
             groups = self._buffer.take(len(rows)) if self._explorer else []
-            work = self._work(
-                rows, groups, attrs.evolve(step, number=step.number + index), self._drawn
-            )
+            steps = [
+                attrs.evolve(step, number=step.number + index + count * n) for n in range(uses)
+            ]
+            work = self._work(rows, groups, steps[0], self._drawn)
             if groups:
                 summarise(groups, work.metrics)
-            if index or settings.num_iterations > 1:  # it will meet a policy that has moved on
-                old = self._scorer.frozen(work.batch.sequences, [LOGPROBS])[LOGPROBS]
-                work = attrs.evolve(work, old_logprobs=old)
-            works.append(work)
-        self._ready.extend(works * settings.num_iterations)
+            # Only the first step meets the policy that sampled.
+            works.append(self._trainer.freeze(work, steps) if index or uses > 1 else work)
+        self._ready.extend(works * uses)
 
     def held_out(self, dataset: Dataset, step: Step, metrics: Means) -> Iterator[Work]:
         """One pass over other rows. It changes neither the order nor the samples of training."""
@@ -104,5 +104,8 @@ class Feed:
         )
         if not isinstance(examples, list) or not all(isinstance(e, Example) for e in examples):
             raise PluginError(f"{self._collate} must return a list of graftwork.Example.")
+        size = self._scorer.networks["policy"].model.get_input_embeddings().weight.shape[0]
+        if any(min(s.ids) < 0 or max(s.ids) >= size for e in examples for s in e.sequences):
+            raise PluginError(f"{self._collate} gave a token id outside the model's {size}.")
         with blame(f"Batching the examples from {self._collate}", flatten):
             return Work(flatten(examples, self._scorer.device), metrics)

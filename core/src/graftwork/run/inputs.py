@@ -9,8 +9,9 @@ import attrs
 from graftwork.data.dataset import Dataset, Part, encoded, load_part
 from graftwork.data.encoder import Encoder
 from graftwork.data.report import Report
+from graftwork.data.shapes import KNOWN
 from graftwork.data.sources import Source
-from graftwork.errors import DataError, DropRow, OptionError, PluginError
+from graftwork.errors import DataError, DropRow, OptionError, PluginError, suggest
 from graftwork.manager import blame
 from graftwork.records import Row
 from graftwork.run.progress import counted
@@ -21,13 +22,8 @@ from graftwork.run.values import build
 def _is_source(entry: Any) -> bool:
     """Whether an entry of a list is a dataset, as opposed to a row."""
     if isinstance(entry, Mapping):
-        return (
-            "path" in entry
-            and not entry.keys() & {"prompt", "text", "messages", "chosen"}
-            and (
-                len(entry.keys() - attrs.fields_dict(Source).keys()) <= 1  # one may be misspelt
-            )
-        )
+        settings = attrs.fields_dict(Source)  # a misspelt one gets its own message
+        return "path" in entry and all(suggest(str(key), settings) for key in entry)
     if isinstance(entry, list):
         return bool(entry) and isinstance(entry[0], Mapping) and "role" not in entry[0]
     return isinstance(entry, str | os.PathLike) or hasattr(entry, "features")
@@ -41,7 +37,7 @@ class Inputs:
         self.reports: dict[str, list[Report]] = {}
         """By the option that names the dataset."""
 
-    def sources(self, option: str, value: Any, **shared: Any) -> list[Source]:
+    def _sources(self, option: str, value: Any, **shared: Any) -> list[Source]:
         is_mixture = isinstance(value, list | tuple) and value and all(map(_is_source, value))
         sources = []
         for entry in value if is_mixture else [value]:
@@ -52,7 +48,7 @@ class Inputs:
             raise OptionError(f"Only some of {option} have a weight. Give one to all, or to none.")
         return sources
 
-    def training_sources(self, option: str = "dataset", **changes: Any) -> list[Source]:
+    def _training_sources(self) -> list[Source]:
         settings = self._settings
         shared = {
             "columns": settings.columns,
@@ -60,9 +56,9 @@ class Inputs:
             "split": settings.dataset_split,
             "streaming": settings.dataset_streaming,
         }
-        return self.sources(option, settings.dataset, **{**shared, **changes})
+        return self._sources("dataset", settings.dataset, **shared)
 
-    def rows(self, option: str, source: Source, parser: Callable[..., Any]) -> Iterator[list[Row]]:
+    def _rows(self, option: str, source: Source, parser: Callable[..., Any]) -> Iterator[list[Row]]:
         """What each kept row of a source becomes. Its report is the last of `reports[option]`."""
         settings, limit = self._settings, None
         if source.is_stream and option != "eval_dataset":
@@ -95,7 +91,7 @@ class Inputs:
     ) -> tuple[list[Part], list[Part]]:
         kept, held = [], []
         for source in sources:
-            rows = counted(self.rows(option, source, parser), f"Reading {source.name}")
+            rows = counted(self._rows(option, source, parser), f"Reading {source.name}")
             report = self.reports[option][-1]
             part, rest = load_part(
                 source, rows, report, eval_fraction=fraction, seed=self._settings.seed
@@ -107,6 +103,10 @@ class Inputs:
     def _mix(self, option: str, parts: list[Part]) -> Dataset:
         dataset = Dataset(parts, shuffle=self._settings.shuffle, seed=self._settings.seed)
         for part, quota, report in zip(parts, dataset.quotas, self.reports[option], strict=True):
+            if not quota:
+                raise OptionError(
+                    f"The weight of {report.name} gives it no row of an epoch. Raise it."
+                )
             if part.weight is not None:
                 report.share = quota / len(dataset)
                 report.remarks.append(f"{quota:,} of its rows are drawn in each epoch")
@@ -116,7 +116,7 @@ class Inputs:
         """The rows to train on, those to evaluate on, and the algorithm's further datasets."""
         settings, algorithm = self._settings, self._recipe.algorithm
         parts, held = self._load(
-            "dataset", self.training_sources(), algorithm.rows, settings.eval_fraction
+            "dataset", self._training_sources(), algorithm.rows, settings.eval_fraction
         )
         if settings.eval_dataset is not None or settings.eval_split is not None:
             held, _ = self._load("eval_dataset", self._evaluation_sources(), algorithm.rows)
@@ -125,7 +125,7 @@ class Inputs:
         for option, parser in algorithm.datasets.items():
             if (value := getattr(self._recipe.options, option)) is not None:
                 further[option] = self._mix(
-                    option, self._load(option, self.sources(option, value), parser)[0]
+                    option, self._load(option, self._sources(option, value), parser)[0]
                 )
         return self._mix("dataset", parts), evaluation if len(evaluation) else None, further
 
@@ -134,10 +134,10 @@ class Inputs:
         if settings.eval_dataset is None:
             return [
                 attrs.evolve(source, split=settings.eval_split, weight=None)
-                for source in self.training_sources()
+                for source in self._training_sources()
             ]
         shared = {"columns": settings.columns, "split": settings.eval_split}
-        sources = self.sources("eval_dataset", settings.eval_dataset, **shared)
+        sources = self._sources("eval_dataset", settings.eval_dataset, **shared)
         if sources[0].weight is not None:
             raise OptionError("Every row of eval_dataset counts once. Remove its weights.")
         return [
@@ -158,12 +158,17 @@ class Inputs:
                         f"{name} would have no effect: the rows are {'; '.join(sorted(shapes))}. "
                         "Remove it, or give rows that have a prompt and set chat."
                     )
+        advice = []
         if self._encoder.tokenizer.chat_template and any(s.endswith("plain text") for s in shapes):
-            return [
+            advice.append(
                 "The model has a chat template, but these prompts are fed as plain text. "
                 "Set chat to true to make them user messages."
-            ]
-        return []
+            )
+        if not self._recipe.algorithm.online and "custom" not in shapes:
+            targets = {name for source in self._training_sources() for name in source.columns}
+            for name in sorted(targets - {*KNOWN}):
+                advice.append(f'columns names "{name}", which no shape has.{suggest(name, KNOWN)}')
+        return advice
 
     def lines(self) -> list[str]:
         return [line for group in self.reports.values() for r in group for line in r.lines()]

@@ -1,11 +1,12 @@
 """What a run would train on, found without loading a model."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from graftwork.errors import ModelError
 from graftwork.model.loading import Loader
-from graftwork.records import Row, Sequence
+from graftwork.records import Row
 from graftwork.run.inputs import Inputs
 from graftwork.run.recipe import Recipe, resolve
 from graftwork.run.vocabulary import make_encoder
@@ -14,7 +15,7 @@ from graftwork.run.vocabulary import make_encoder
 class Inspection:
     """Iterating gives `(number, row)` for each kept row, with all its sequences in `row.sequences`.
 
-    Numbers count from 1 over all the rows read, so a row that is left out leaves a gap.
+    Numbers count from 1 over all the rows read, so a row that is dropped or held out leaves a gap.
     """
 
     def __init__(self, recipe: Recipe) -> None:
@@ -24,40 +25,29 @@ class Inspection:
             config = loader.config(settings.model)
         except ModelError:  # a tokenizer alone will do
             config = None
-        self._recipe = recipe
         self._notices: list[str] = []
-        self._encoder, _ = make_encoder(settings, loader, config, self._notices.append)
-        self._finished: Inputs | None = None
-        self.tokenizer = self._encoder.tokenizer
+        encoder, _ = make_encoder(settings, loader, config, self._notices.append)
+        self.tokenizer = encoder.tokenizer
+        self._inputs = Inputs(recipe, encoder)
+        self._dataset, _, _ = self._inputs.load()
+        self._notices += self._inputs.review()
 
     def __iter__(self) -> Iterator[tuple[int, Row]]:
-        inputs, before = Inputs(self._recipe, self._encoder), 0
-        for source in inputs.training_sources():
-            kept = inputs.rows("dataset", source, self._recipe.algorithm.rows)
-            report = inputs.reports["dataset"][-1]
-            for rows in kept:
-                sequences: list[Sequence] = [s for row in rows for s in row.sequences]
-                yield before + report.read, rows[0].with_sequences(sequences)
-            report.hold_out(self._recipe.settings.eval_fraction)
+        before = 0
+        for part, report in zip(self._dataset.parts, self._inputs.reports["dataset"], strict=True):
+            for number, indices in groupby(part.indices.tolist(), part.numbers.__getitem__):
+                rows = [part.store[index] for index in indices]
+                sequences = [sequence for row in rows for sequence in row.sequences]
+                yield before + int(number), rows[0].with_sequences(sequences)
             before += report.read
-        inputs.review()
-        self._finished = inputs
-
-    def _inputs(self) -> Inputs:
-        if self._finished is None:
-            for _ in self:
-                pass
-        assert self._finished is not None
-        return self._finished
 
     @property
     def report(self) -> list[dict[str, Any]]:
-        """For each source, the counts that `train` stores in run.json."""
-        reports: list[dict[str, Any]] = self._inputs().as_json()["dataset"]
-        return reports
+        """For each source of `dataset`, the counts that `train` stores in run.json."""
+        return [report.as_json() for report in self._inputs.reports["dataset"]]
 
     def __str__(self) -> str:
-        return "\n".join([*self._inputs().lines(), *self._notices, *self._inputs().review()])
+        return "\n".join([*self._inputs.lines(), *self._notices])
 
 
 def inspect(algorithm: Any, /, **options: Any) -> Inspection:

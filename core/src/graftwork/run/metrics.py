@@ -31,3 +31,10 @@ class Means:
                     sum(numbers + (torch.stack(tensors).tolist() if tensors else [])) / count
                 )
         return means
+
+
+def losses(terms: Means) -> dict[str, float]:
+    """The loss and, if it has several terms, each of them."""
+    means = terms.result()
+    parts = {f"loss/{name}": value for name, value in means.items()} if len(means) > 1 else {}
+    return {"loss": sum(means.values(), 0.0), **parts}

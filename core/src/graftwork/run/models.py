@@ -1,14 +1,15 @@
 """A run's named models, loaded and put into one scorer."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from graftwork.algorithm import Model
 from graftwork.data.encoder import Encoder
-from graftwork.errors import ModelError, OptionError
+from graftwork.errors import ModelError, OptionError, PluginError
+from graftwork.manager import blame
 from graftwork.model.loading import Loader, is_name, quietly
 from graftwork.model.network import Network
 from graftwork.model.probe import prepare
@@ -18,9 +19,20 @@ from graftwork.run.recipe import Recipe
 
 def declared_models(recipe: Recipe) -> dict[str, Model]:
     models = recipe.algorithm.models
+    if callable(models):
+        with blame("The algorithm's `models`", models):
+            models = models(recipe.options)
+    if not isinstance(models, Mapping) or not all(isinstance(m, Model) for m in models.values()):
+        raise PluginError("The algorithm's `models` must give {name: graftwork.Model(...)}.")
+    return {"policy": Model(trained=True), **models}
+
+
+def learning_rates(recipe: Recipe, networks: Mapping[str, Network]) -> dict[Network, float]:
+    usual = recipe.settings.learning_rate
     return {
-        "policy": Model(trained=True),
-        **(models(recipe.options) if callable(models) else models),
+        networks[name]: usual if spec.learning_rate is None else spec.learning_rate
+        for name, spec in declared_models(recipe).items()
+        if spec.trained
     }
 
 
@@ -46,7 +58,7 @@ def load_networks(
         else:
             own = loader if spec.source is None else Loader({}, settings.trust_remote_code)
             source = settings.model if spec.source is None else spec.source
-            if any(source is other for other in models.values()):
+            if name != "policy" and not is_name(source):  # only the policy is changed in place
                 source = copy.deepcopy(source)
             model = own.model(source, spec.num_labels)
             if spec.source is not None and is_name(source):

@@ -6,9 +6,10 @@ import attrs
 import torch
 from torch import Tensor
 
-from graftwork.batch import Batch, example_of
-from graftwork.errors import PluginError
+from graftwork.batch import Batch, example_of, select
+from graftwork.errors import PluginError, describe
 from graftwork.manager import Provider
+from graftwork.model.network import Network
 from graftwork.model.scorer import ROUTER_LOSS, Scorer
 from graftwork.records import Step
 from graftwork.scores import Reading, Scores
@@ -64,7 +65,7 @@ class Objective:
                         f'The metric "{name}" from {provider} is a single number.\nGive the '
                         "unreduced values: a mean of micro-batch means depends on the split."
                     )
-                metrics.setdefault(name, values)
+                metrics[f"{provider.plugin.name}/{name}" if name in metrics else name] = values
         if self.router_coef:
             metrics["aux_loss"] = read(ROUTER_LOSS)
             terms["router"] = per_sequence(self.router_coef * metrics["aux_loss"])
@@ -73,7 +74,8 @@ class Objective:
     def plan(self, batch: Batch, step: Step) -> Plan:
         """Call the losses on the whole step with made-up scores, and watch what they do."""
         made_up: dict[Reading, Tensor] = {}
-        generator = torch.Generator().manual_seed(0)
+        step = attrs.evolve(step, log=lambda name, value: None)
+        generator = torch.Generator().manual_seed(step.number)
 
         def read(reading: Reading) -> Tensor:
             if reading not in made_up:
@@ -81,7 +83,7 @@ class Objective:
             return made_up[reading]
 
         with torch.enable_grad():
-            terms = self(batch, read, attrs.evolve(step, log=lambda name, value: None)).terms
+            terms = self(batch, read, step).terms
             leaves = {reading: value for reading, value in made_up.items() if value.requires_grad}
             outputs = [term.values.sum() for term in terms.values() if term.values.requires_grad]
         if not outputs:
@@ -92,6 +94,8 @@ class Objective:
         gradients = torch.autograd.grad(outputs, list(leaves.values()), allow_unused=True)
 
         flags = {name: active(term) for name, term in terms.items()}
+        if len(batch.examples) > 1:
+            self._check_alone(batch, read, step, terms)
         # Count before splitting: a mean of micro-batch means overweights short answers.
         denominators = {
             name: len(term.values) if term.mask is None else int(term.mask.sum())
@@ -106,6 +110,26 @@ class Objective:
             examples=sorted(set(needed.tolist())),
         )
 
+    @torch.no_grad()
+    def _check_alone(
+        self, batch: Batch, read: Callable[[Reading], Tensor], step: Step, terms: Mapping[str, Term]
+    ) -> None:
+        """One example's values must not depend on the others, or they would depend on the split."""
+        alone, where = select(batch, [0])
+
+        def read_alone(reading: Reading) -> Tensor:
+            return read(reading)[where["sequence" if reading == ROUTER_LOSS else "token"]]
+
+        for name, term in self(alone, read_alone, step).terms.items():
+            if name in terms:
+                flags, together = active(term), terms[name].values[where[term.unit]]
+                if not term.values[flags].allclose(together[flags], 1e-3, 1e-4, equal_nan=True):
+                    raise PluginError(
+                        f'The term "{name}" gives an example other values alone than among others, '
+                        "so the gradient would depend on microbatch_tokens.\nTake statistics "
+                        "across examples in graftwork_before_step."
+                    )
+
     def _make_up(self, reading: Reading, batch: Batch, generator: torch.Generator) -> Tensor:
         """Random, so that a mask made from scores will differ from the real one and be caught."""
         self.scorer.check(reading)
@@ -114,12 +138,32 @@ class Objective:
         networks = [self.scorer.networks[name] for name in reading.models]
         shape = [len(batch.example_of_sequence if reading == ROUTER_LOSS else batch.ids)]
         if reading.field == "outputs":
-            shape.append(networks[0].model.config.num_labels)
+            shape.append(networks[0].width)
         values = torch.empty(shape).exponential_(generator=generator).to(batch.ids.device)
         if reading.field == "greedy":
             return values > 1
         trained = reading != OLD_LOGPROBS and any(network.is_trained for network in networks)
+        if reading.function is not None:
+            trained = _try_function(reading, networks, len(batch.ids))
         return (-values if "logprobs" in reading.field else values).requires_grad_(trained)
+
+
+def _try_function(reading: Reading, networks: list[Network], tokens: int) -> bool:
+    """Whether a function of logits has a gradient. On this many rows it cannot use the batch."""
+    rows, device = 3 if tokens == 2 else 2, networks[0].device
+    logits = [
+        torch.ones(rows, n.width, device=device, requires_grad=n.is_trained) for n in networks
+    ]
+    remedy = "It gets [n, vocabulary] for each model, and `ids` if it asks; it must give [n]."
+    try:
+        result = reading.apply(logits, torch.zeros(rows, dtype=torch.long, device=device))
+    except Exception as error:
+        raise PluginError(
+            f"The function for map_logits raised {describe(error)}\n{remedy}"
+        ) from error
+    if not isinstance(result, Tensor) or result.shape != (rows,):
+        raise PluginError(f"The function for map_logits gave {result!r:.60}.\n{remedy}")
+    return result.requires_grad
 
 
 def _check_term(subject: str, term: Term, batch: Batch) -> None:

@@ -50,16 +50,15 @@ class Optimiser:
         self._optimizer.zero_grad()  # a model passed in may come with gradients
 
     def step(self, number: int, loss: float) -> dict[str, float]:
-        if all(parameter.grad is None for parameter in self._parameters):
-            # Every example was skipped. That is a gradient of zero, and momentum still applies.
-            for parameter in self._parameters:
-                parameter.grad = torch.zeros_like(parameter)
         norm = float(self._accelerator.clip_grad_norm_(self._parameters, self._max_norm))
         if not (isfinite(loss) and isfinite(norm)):
             raise TrainingError(
                 f"At step {number} the loss is {loss} and the gradient norm is {norm}, so the run "
-                "stopped before that update.\nLower learning_rate, or try precision fp32."
+                "stopped before that update.\nLower learning_rate, or try precision fp32. In a "
+                "loss of your own, look for a division by 0, even outside its mask."
             )
+        if not norm:  # a step that teaches nothing changes nothing, by momentum or by decay
+            self._optimizer.zero_grad()
         rate = self._optimizer.param_groups[0]["lr"]
         self._optimizer.step()
         self._schedule.step()

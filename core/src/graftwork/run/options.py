@@ -1,6 +1,5 @@
 """The core's options. The docstring under each is its help text, here and nowhere else."""
 
-import codecs
 import os
 from typing import Any, Literal, cast
 
@@ -10,7 +9,7 @@ from attrs.validators import ge, gt, le, lt, optional
 
 def _is_encoding(_: Any, __: Any, name: str) -> None:
     try:
-        codecs.getincrementaldecoder(name)
+        "a".encode(name)
     except LookupError:
         raise ValueError(f"encoding must be one such as utf-8, cp1252 or utf-16: {name}") from None
 
@@ -130,7 +129,7 @@ class RunOptions:
     """The most tokens in one forward pass, a shared prefix counted once. It sets the memory used
     and never changes the result. An example that is longer gets a pass of its own."""
     plugins: tuple[Any, ...] = ()
-    """Add-ons: installed names, `file.py` or objects. Their options are named `ADDON.OPTION`."""
+    """Further add-ons: installed names, `file.py` or objects. Their options are `ADDON.OPTION`."""
 
 
 @attrs.frozen(kw_only=True, slots=False)

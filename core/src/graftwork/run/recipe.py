@@ -7,9 +7,9 @@ import attrs
 
 from graftwork.algorithm import Algorithm
 from graftwork.errors import OptionError, PluginError, suggest
-from graftwork.manager import Plugin, load_plugin
+from graftwork.manager import Plugin, blame, load_plugin
 from graftwork.run.options import OnlineOptions, Settings
-from graftwork.run.values import build, convert, read_config
+from graftwork.run.values import build, convert, option_types, read_config
 
 _ELSEWHERE = {
     "per_device_train_batch_size": "Use batch_size: the rows of a whole step.",
@@ -66,6 +66,8 @@ def load_algorithm(reference: Any) -> tuple[Plugin, Algorithm]:
             f'The algorithm "{plugin.name}" declares the option {clash[0]}, which is the core\'s.\n'
             "Rename it, or set a default for it in `defaults`."
         )
+    for name in algorithm.datasets.keys() - attrs.fields_dict(own).keys():
+        raise PluginError(f'"{plugin.name}" draws from {name}. Declare that among its options.')
     return plugin, algorithm
 
 
@@ -75,6 +77,8 @@ def options_class(plugin: Plugin) -> type:
     cls = algorithm.options if algorithm else getattr(plugin.target, "Options", None)
     if cls is not None and not attrs.has(cls):
         raise PluginError(f'The options of "{plugin.name}" must be an attrs class.')
+    with blame(f'Reading the options of "{plugin.name}"', option_types):
+        option_types(cls or NoOptions)
     return cls or NoOptions
 
 
@@ -105,10 +109,12 @@ def resolve(reference: Any, keywords: Mapping[str, Any]) -> Recipe:
         _layer(keywords),
     ]
     given = layers[1] | layers[2]
-    chosen = build(
-        Settings, {n: v for n, v in (layers[0] | given).items() if n in ("plugins", "rollout")}
+    usual, chosen = (
+        build(Settings, {n: v for n, v in layer.items() if n in ("plugins", "rollout")})
+        for layer in (layers[0], layers[0] | given)
     )
-    addons = [load_plugin("addon", addon) for addon in chosen.plugins]
+    added = [addon for addon in chosen.plugins if addon not in usual.plugins]
+    addons = [load_plugin("addon", addon) for addon in (*usual.plugins, *added)]
     if chosen.rollout is not None and algorithm.online:
         addons.append(load_plugin("rollout", chosen.rollout))
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +10,7 @@ from graftwork import registry
 from graftwork.data.columns import fold
 from graftwork.errors import PluginError, suggest
 from graftwork.hookspecs import hookimpl
-from graftwork.manager import blame
+from graftwork.manager import blame, settled
 from graftwork.records import Group, Step
 
 
@@ -45,7 +45,8 @@ class RewardFuncs:
             _arguments(name, function, offered)
 
     @hookimpl
-    async def graftwork_reward(self, groups: list[Group], step: Step) -> dict[str, Any]:
+    def graftwork_reward(self, groups: list[Group], step: Step) -> Awaitable[dict[str, Any]]:
+        """Calls the sync functions now, and leaves the async ones to be awaited together."""
         pairs = [(group.task.row, rollout) for group in groups for rollout in group.rollouts]
         columns = [{**row.columns, **rollout.info} for row, rollout in pairs]
         names = dict.fromkeys(name for own in columns for name in own if name != "prompt")
@@ -54,7 +55,8 @@ class RewardFuncs:
             for (_, rollout), value in zip(pairs, values, strict=True):
                 rollout.info[column] = value
 
-        async def call(name: str, function: Callable[..., Any]) -> Any:
+        def call(name: str) -> Any:
+            function = self.functions[name]
             offered: dict[str, Any] = {n: [own.get(n) for own in columns] for n in names}
             offered |= {
                 "prompts": [row.columns.get("prompt") for row, _ in pairs],
@@ -65,12 +67,19 @@ class RewardFuncs:
                 "log_extra": log_extra,
             }
             arguments = _arguments(name, function, offered)
-            with blame(f'The reward function "{name}"', function):
-                result = function(**arguments)
-                return await result if inspect.isawaitable(result) else result
+            with blame(_culprit(name), function):
+                return function(**arguments)
 
-        results = await asyncio.gather(*(call(*item) for item in self.functions.items()))
-        return dict(zip(self.functions, results, strict=True))
+        order = sorted(self.functions, key=lambda n: inspect.iscoroutinefunction(self.functions[n]))
+        return self._settle({name: call(name) for name in order})
+
+    async def _settle(self, results: dict[str, Any]) -> dict[str, Any]:
+        calls = (settled(_culprit(n), f, results[n]) for n, f in self.functions.items())
+        return dict(zip(self.functions, await asyncio.gather(*calls), strict=True))
+
+
+def _culprit(name: str) -> str:
+    return f'The reward function "{name}"'
 
 
 _STANDARD = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")

@@ -11,23 +11,24 @@ from accelerate import Accelerator
 from accelerate.utils import set_seed
 
 from graftwork.data.dataset import Dataset
-from graftwork.errors import OptionError, PluginError, TrainingError
-from graftwork.manager import Hooks, Plugin
+from graftwork.errors import OptionError, TrainingError
 from graftwork.model.hardware import choose_precision
 from graftwork.model.loading import Loader
 from graftwork.model.scorer import Scorer
 from graftwork.run import loop
+from graftwork.run.evaluation import evaluate
 from graftwork.run.explorer import Explorer, SingleTurn
 from graftwork.run.feed import Feed
 from graftwork.run.folder import Folder, described, versions
 from graftwork.run.inputs import Inputs
-from graftwork.run.models import declared_models, load_networks, router_coefficient
+from graftwork.run.models import learning_rates, load_networks, router_coefficient
 from graftwork.run.optimiser import Optimiser
 from graftwork.run.progress import progress
 from graftwork.run.recipe import Recipe, resolve
 from graftwork.run.reward_funcs import RewardFuncs
 from graftwork.run.trainer import Trainer
 from graftwork.run.vocabulary import make_encoder
+from graftwork.run.wiring import wire
 from graftwork.terminal import say
 
 
@@ -64,7 +65,7 @@ def _train(recipe: Recipe) -> Run:
     settings, online = recipe.settings, recipe.algorithm.online
     folder = Folder(settings.output_dir)
     rewards = RewardFuncs(settings.reward_funcs)
-    hooks, samples_itself = _hooks(recipe, rewards)
+    hooks = wire(recipe, rewards)
     accelerator = _accelerator()
     precision = choose_precision(settings.precision, accelerator.device)
     notices: list[str] = []
@@ -81,8 +82,10 @@ def _train(recipe: Recipe) -> Run:
     say("\n".join(inputs.lines()))
     for advice in inputs.review():
         notify(advice)
-    if online and not samples_itself:  # else the rollouts may bring further arguments
-        rewards.check(dataset.column_names)
+    # Another rollout may bring further arguments for the reward functions.
+    if online and isinstance(hooks.one("graftwork_rollout").plugin.target, SingleTurn):
+        for rows in filter(None, (dataset, held_out)):
+            rewards.check(rows.column_names)
 
     set_seed(settings.seed)
     networks = load_networks(
@@ -106,14 +109,8 @@ def _train(recipe: Recipe) -> Run:
             explorer = stack.enter_context(
                 closing(Explorer(hooks, scorer, encoder, settings, weights))
             )
-        feed = Feed(hooks, scorer, settings, dataset, further, explorer)
-        rates = {
-            networks[name]: settings.learning_rate
-            if spec.learning_rate is None
-            else spec.learning_rate
-            for name, spec in declared_models(recipe).items()
-            if spec.trained
-        }
+        feed = Feed(hooks, scorer, trainer, settings, dataset, further, explorer)
+        rates = learning_rates(recipe, networks)
         optimiser = Optimiser(rates, settings, feed.total_steps, accelerator)
         record = _record(recipe, rewards, inputs, dataset)
         record |= {"device": str(accelerator.device), "precision": precision}
@@ -123,41 +120,20 @@ def _train(recipe: Recipe) -> Run:
 
         say(f"Training {recipe.plugins[0].name} on {accelerator.device} in {precision}.")
         metrics = []
-        with progress(feed.total_steps) as advance:
-            for line in loop.steps(
-                feed, trainer, optimiser, recipe.plugins, held_out, settings.eval_steps
-            ):
-                metrics.append(line)
-                folder.log(line)
-                advance(line)
-        folder.save(policy.model, encoder.tokenizer, encoder._taught_stop_ids)
+        advance = stack.enter_context(progress(feed.total_steps))
+        for number, line in enumerate(loop.steps(feed, trainer, optimiser, notify), 1):
+            is_last = number == feed.total_steps
+            if is_last:  # before evaluating, whose failure must not cost the model
+                folder.save(policy.model, encoder.tokenizer, encoder._taught_stop_ids)
+            if held_out and (is_last or number % (settings.eval_steps or feed.total_steps) == 0):
+                line.update(evaluate(feed, trainer, recipe.plugins, held_out, number))
+            metrics.append(line)
+            folder.log(line)
+            advance(line)
     say(f"Saved in {folder.path}.")
     return Run(
         model=policy.model, tokenizer=encoder.tokenizer, metrics=metrics, output_dir=folder.path
     )
-
-
-def _hooks(recipe: Recipe, rewards: RewardFuncs) -> tuple[Hooks, bool]:
-    """The run's plugins with the core's defaults, and whether one of them does the rollouts."""
-    hooks, name = Hooks(recipe.plugins), recipe.plugins[0].name
-    hooks.one("graftwork_collate")
-    if not hooks.all("graftwork_loss"):
-        raise PluginError(f'The algorithm "{name}" must implement graftwork_loss.')
-    samplers, rewarders = hooks.all("graftwork_rollout"), hooks.all("graftwork_reward")
-    if not recipe.algorithm.online:
-        for provider in samplers + rewarders:
-            raise OptionError(
-                f"{provider} would have no effect: {name} does not sample. Remove it."
-            )
-        return hooks, False
-    if not (samplers or rewarders or rewards.functions):
-        raise OptionError(f"{name} needs a reward. Give one as --reward_funcs file.py:function.")
-    defaults = [Plugin("reward_funcs", rewards)] + (
-        [] if samplers else [Plugin("single turn", SingleTurn())]
-    )
-    hooks = Hooks(recipe.plugins + defaults)
-    hooks.one("graftwork_rollout")
-    return hooks, bool(samplers)
 
 
 def _accelerator() -> Accelerator:

@@ -37,6 +37,18 @@ class Trainer:
         self._before_step = hooks.all("graftwork_before_step")
         self._objective = Objective(hooks.all("graftwork_loss"), scorer, router_coef)
 
+    def freeze(self, work: Work, steps: list[Step]) -> Work:
+        """Keep the policy's present log-probs, as far as the later `steps` will read them."""
+        batch = work.batch
+        needed = set(range(len(batch.examples)))
+        if needed and not self._before_step:  # else their plans cannot be known yet
+            plans = [self._objective.plan(batch, step) for step in steps]
+            needed = {i for plan in plans if OLD_LOGPROBS in plan.readings for i in plan.examples}
+        part, where = select(batch, sorted(needed))
+        old = torch.zeros(len(batch.ids), device=batch.ids.device)
+        old[where["token"]] = self._scorer.frozen(part.sequences, [LOGPROBS])[LOGPROBS]
+        return attrs.evolve(work, old_logprobs=old)
+
     def accumulate(
         self, work: Work, step: Step, terms: Means, metrics: Means, *, learn: bool
     ) -> None:

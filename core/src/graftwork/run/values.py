@@ -14,10 +14,9 @@ from typing import Any, Literal, TypeVar
 import attrs
 import cattrs
 from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
 from graftwork.data.limits import check_size
-from graftwork.errors import DataError, OptionError, suggest
+from graftwork.errors import OptionError, suggest
 
 T = TypeVar("T")
 MAX_CONFIG_BYTES = 1_000_000
@@ -47,12 +46,12 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         check_size(options)  # aliases can make a small file enormous
     except OSError as error:
         raise OptionError(f"The config {path} cannot be read: {error.strerror}.") from error
-    except (YAMLError, ValueError, DataError) as error:
+    except Exception as error:  # the parser lets KeyError and TypeError through, too
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         raise OptionError(
-            f"{place}: {problem}.\nWrite UTF-8 YAML: `name: value` lines, indented by spaces."
+            f"{place}: {problem}.\nWrite UTF-8 YAML: `name: value` lines, with plain spaces only."
         ) from error
     if not isinstance(options, dict | None):
         raise OptionError(f"{path} is not a mapping.\nWrite one `name: value` a line.")
@@ -120,6 +119,14 @@ for _kind, _hook in {bool: _boolean, float: _number, int: _integer, str: _text}.
 _converter.register_structure_hook_func(is_choice, _choice)
 
 
+def _literal(text: str) -> Any:
+    """A number, boolean, null or JSON structure; anything else is the text that it is."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
+
+
 def _pairs(words: tuple[str, ...], kind: Any) -> Any:
     """`a=1 b=2`, or one JSON object."""
     if len(words) == 1 and words[0].lstrip().startswith("{"):
@@ -131,14 +138,14 @@ def _pairs(words: tuple[str, ...], kind: Any) -> Any:
     pairs = dict(word.split("=", 1) for word in words)
     if typing.get_args(kind)[1:] == (str,):
         return pairs
-    return {name: _yaml().load(value) for name, value in pairs.items()}
+    return {name: _literal(value) for name, value in pairs.items()}
 
 
 def convert(value: Any, kind: Any) -> Any:
     *members, last = [member for member in _members(kind) if member is not type(None)]
-    if type(None) in _members(kind):
-        typed_none = value in (Words(("none",)), Words(("None",)), Words(("null",)))
-        if value is None or (typed_none and last is not str):
+    if type(None) in _members(kind) or kind is Any:
+        typed_none = isinstance(value, Words) and " ".join(value.words).lower() in ("none", "null")
+        if value is None or (typed_none and "none" not in typing.get_args(last)):
             return None
     for member in members:
         try:
@@ -168,7 +175,9 @@ def convert(value: Any, kind: Any) -> Any:
 
 def option_types(cls: type) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
-    return {name: hints.get(name, Any) for name in attrs.fields_dict(cls)}
+    for name in attrs.fields_dict(cls).keys() - hints.keys():
+        raise TypeError(f"{name} needs a type annotation, which says how to read a flag")
+    return {name: hints[name] for name in attrs.fields_dict(cls)}
 
 
 def build(cls: type[T], given: Mapping[str, Any], prefix: str = "") -> T:
@@ -182,7 +191,7 @@ def build(cls: type[T], given: Mapping[str, Any], prefix: str = "") -> T:
             )
         try:
             values[name] = convert(value, kinds[name])
-        except (ValueError, TypeError, YAMLError, cattrs.errors.CattrsError) as error:
+        except (ValueError, TypeError, cattrs.errors.CattrsError) as error:
             shown = " ".join(value.words) if isinstance(value, Words) else value
             raise OptionError(f"{prefix}{name} is {shown!r:.200}, but {error}.") from error
     for field in attrs.fields(cls):  # type: ignore[arg-type]

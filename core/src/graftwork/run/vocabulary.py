@@ -55,6 +55,8 @@ def make_encoder(
 def _adopt_template(tokenizer: Any, source: str, loader: Loader) -> str | None:
     """Set the chat template. Another tokenizer also gives its marker tokens and its stop token."""
     path = Path(source).expanduser()
+    if path.suffix.lower() == ".json":
+        raise OptionError(f"{source} is not a Jinja file. Give chat_template_path its folder.")
     if path.is_file() or path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".txt"):
         try:
             tokenizer.chat_template = path.read_text(encoding="utf-8-sig")

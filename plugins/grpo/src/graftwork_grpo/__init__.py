@@ -76,9 +76,9 @@ def graftwork_loss(
         if options.loss_type == "dapo":
             return gw.per_token(values, mask=kept[spread], support=support[spread])
         if options.loss_type == "grpo":
-            return gw.per_example(batch.mean_examples(values), support=kept & support)
+            return gw.per_example(batch.mean_examples(values), mask=kept, support=support)
         total = batch.sum_examples(values) / settings["max_completion_length"]
-        return gw.per_example(total, support=kept & support)
+        return gw.per_example(total, mask=kept, support=support)
 
     ratio = torch.exp(policy.logprobs - policy.old_logprobs)  # [T]
     low, high = 1 - options.epsilon, 1 + (options.epsilon_high or options.epsilon)
