@@ -63,4 +63,8 @@ def _main(argv: list[str]) -> None:
     parser.add_argument("--model", default=_MODEL, help="a chat model (default: %(default)s)")
     parser.add_argument("--output_dir", "--output-dir", help="keep the two runs in this folder")
     parser.add_argument("--seed", type=int, default=0, help="for the rows and the training")
-    demo(**vars(parser.parse_args(argv)))
+    arguments = parser.parse_args(argv)
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()  # type: ignore[no-untyped-call]
+    demo(**vars(arguments))
