@@ -51,7 +51,7 @@ def lint(session: nox.Session) -> None:
     rules = (ROOT / "imports.ini").read_text(encoding="utf-8")
     config.write_text(rules.format(plugins="\n    ".join(modules)), encoding="utf-8")
     path = os.pathsep.join(str(package / "src") for package in PACKAGES)
-    session.run("lint-imports", "--no-cache", f"--config={config}", env={"PYTHONPATH": path})
+    session.run("lint-imports", "--no-cache", str(config), env={"PYTHONPATH": path})
 
 
 @nox.session

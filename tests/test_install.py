@@ -59,7 +59,7 @@ def test_install_train_and_uninstall(way, checkout, scripts, tmp_path, model_fol
         call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", cwd=checkout)
         shutil.rmtree(checkout)
         checkout.mkdir()
-        targets = ["--no-index", *(tmp_path / "dist").glob("*.whl")]
+        targets = list((tmp_path / "dist").glob("*.whl"))
     call(scripts / "pip", "install", *targets, cwd=checkout)
     shutil.rmtree(checkout)
 
