@@ -96,8 +96,8 @@ def graftwork_loss(
 ) -> Loss:
     """Return named, unreduced terms for a micro-batch. Any number of providers; the terms add up.
 
-    A loss is a pure function. The core first calls it on the whole step with made-up scores, to
-    learn which scores it reads and what each term is averaged over, and then on each micro-batch.
+    A loss is a pure function. The core first calls it with made-up scores, to learn which scores it
+    reads and what each term is averaged over, and then on each micro-batch.
     """
     raise NotImplementedError
 

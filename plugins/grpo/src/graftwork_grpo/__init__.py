@@ -95,7 +95,7 @@ def graftwork_loss(
     }
     if options.beta:
         # The tokens came from the old policy. The ratio makes this the KL of the current one, in
-        # gradient as well as in value (arXiv:2512.02556).
+        # gradient as well as in value.
         metrics["kl"] = ratio * gw.kl_estimate(policy.logprobs, scores["reference"].logprobs)
         terms["kl"] = average(options.beta * metrics["kl"], kept)
     return gw.Loss(terms, metrics=metrics)
