@@ -166,6 +166,8 @@ def test_cells_and_json_values_reach_rewards_unchanged(inspect):
         ("train.txt train_test_split/test.txt", None, 1),
         ("train/a.txt gsm_train-00-of-02.txt train/test.txt train-eval.txt", None, 2),
         ("training.txt testing.txt", None, 1),
+        ("fold1.txt fold2.txt fold12.txt", "fold1", 1),
+        ("2024.txt 2025.txt", "2024", 1),
         ("train_sft.txt train_prefs.txt test_sft.txt", "train_sft", 1),
         ("how-to-train-a-dog.md notice-period.txt _b.txt LICENSE.txt", None, 3),
     ],

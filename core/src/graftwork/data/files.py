@@ -60,10 +60,12 @@ def find_files(name: str, split: str | None, remark: Callable[[str], None]) -> l
 def _is_of_split(file: Path, split: str) -> bool:
     """The innermost part of the path that begins or ends with the name of a split decides."""
 
+    # Numbers usually count shards, as in train-00-of-02, but may be what names the split.
+    pattern = r"[a-z]+|\d+" if re.search(r"\d", split) else "[a-z]+"
+
     def words(text: str) -> list[str]:
-        return [
-            word.removesuffix("ing") for word in re.findall("[a-z]+", text.lower()) if word != "of"
-        ]
+        found = re.findall(pattern, text.lower())
+        return [word.removesuffix("ing") for word in found if word != "of"]
 
     wanted = words(split)
     for part in reversed(
