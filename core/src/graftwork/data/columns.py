@@ -5,18 +5,17 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
-from graftwork.data.shapes import CONVERSATIONS, KNOWN, Renamed
+from graftwork.data.shapes import CONVERSATIONS, KNOWN, TOKENISED, Renamed
 from graftwork.errors import DataError, suggest
 
 # Where a row could be read in several shapes, naming one in `columns` sets the others aside.
-_TOKENISED = ("input_ids", "prompt_ids", "completion_ids", "chosen_ids", "rejected_ids")
 _ASKED = ("prompt", "instruction", *CONVERSATIONS)
 _RIVALS = {
-    "prompt": (*_TOKENISED, *_ASKED, "text"),
-    "completion": (*_TOKENISED, "text"),
-    "output": (*_TOKENISED, "completion", "text"),
-    **dict.fromkeys(_ASKED[1:], (*_TOKENISED, *_ASKED, "completion", "text")),
-    "text": (*_TOKENISED, *_ASKED, "completion", "chosen"),
+    "prompt": (*TOKENISED, *_ASKED, "text"),
+    "completion": (*TOKENISED, "text"),
+    "output": (*TOKENISED, "completion", "text"),
+    **dict.fromkeys(_ASKED[1:], (*TOKENISED, *_ASKED, "completion", "text")),
+    "text": (*TOKENISED, *_ASKED, "completion", "chosen"),
 }
 
 

@@ -19,22 +19,17 @@ from graftwork.data.messages import (
 from graftwork.errors import DataError
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
-STRUCTURED: tuple[str, ...] = (
+TOKENISED = ("input_ids", "prompt_ids", "completion_ids", "chosen_ids", "rejected_ids")
+STRUCTURED = (
     *CONVERSATIONS,
-    "prompt",
-    "completion",
-    "chosen",
-    "rejected",
-    "tools",
-    "functions",
+    *("prompt", "completion", "chosen", "rejected", "input", "output", "tools", "functions"),
 )
-STRUCTURED += ("input", "output")
 """The columns that may hold messages, tool schemas or other objects that are trained on."""
 KNOWN = (
     *STRUCTURED,
     *("text", "instruction", "history", "system", "chat_template_kwargs"),
-    *("label", "labels", "completions", "input_ids", "completion_mask", "assistant_masks"),
-    *("prompt_ids", "completion_ids", "chosen_ids", "rejected_ids"),
+    *("label", "labels", "completions", "completion_mask", "assistant_masks"),
+    *TOKENISED,
 )
 
 Part = str | list[Message]

@@ -27,17 +27,19 @@ def declared_models(recipe: Recipe) -> dict[str, Model]:
     return {"policy": Model(trained=True), **models}
 
 
-def learning_rates(recipe: Recipe, networks: Mapping[str, Network]) -> dict[Network, float]:
-    usual = recipe.settings.learning_rate
+def learning_rates(
+    declared: Mapping[str, Model], networks: Mapping[str, Network], usual: float
+) -> dict[Network, float]:
     return {
         networks[name]: usual if spec.learning_rate is None else spec.learning_rate
-        for name, spec in declared_models(recipe).items()
+        for name, spec in declared.items()
         if spec.trained
     }
 
 
 def load_networks(
-    recipe: Recipe,
+    declared: Mapping[str, Model],
+    settings: Settings,
     loader: Loader,
     encoder: Encoder,
     device: torch.device,
@@ -46,7 +48,6 @@ def load_networks(
     notify: Callable[[str], None],
 ) -> dict[str, Network]:
     """`grow` says that the run added tokens, which the models' embeddings may lack."""
-    settings, declared = recipe.settings, declared_models(recipe)
     models: dict[str, Any] = {}
     for name, spec in declared.items():
         if (

@@ -21,7 +21,7 @@ from graftwork.run.explorer import Explorer, SingleTurn
 from graftwork.run.feed import Feed
 from graftwork.run.folder import Folder, described, versions
 from graftwork.run.inputs import Inputs
-from graftwork.run.models import learning_rates, load_networks, router_coefficient
+from graftwork.run.models import declared_models, learning_rates, load_networks, router_coefficient
 from graftwork.run.optimiser import Optimiser
 from graftwork.run.progress import progress
 from graftwork.run.recipe import Recipe, resolve
@@ -88,8 +88,9 @@ def _train(recipe: Recipe) -> Run:
             rewards.check(rows.column_names)
 
     set_seed(settings.seed)
+    declared = declared_models(recipe)
     networks = load_networks(
-        recipe, loader, encoder, accelerator.device, grow=bool(added), notify=notify
+        declared, settings, loader, encoder, accelerator.device, grow=bool(added), notify=notify
     )
     policy = networks["policy"]
     scorer = Scorer(
@@ -110,7 +111,7 @@ def _train(recipe: Recipe) -> Run:
                 closing(Explorer(hooks, scorer, encoder, settings, weights))
             )
         feed = Feed(hooks, scorer, trainer, settings, dataset, further, explorer)
-        rates = learning_rates(recipe, networks)
+        rates = learning_rates(declared, networks, settings.learning_rate)
         optimiser = Optimiser(rates, settings, feed.total_steps, accelerator)
         record = _record(recipe, rewards, inputs, dataset)
         record |= {"device": str(accelerator.device), "precision": precision}
