@@ -106,6 +106,13 @@ def deepspeed(session: nox.Session) -> None:
 
 
 @nox.session
+def apart(session: nox.Session) -> None:
+    """The tests that start explorers, servers or a Ray cluster. Some need PostgreSQL."""
+    install(session, *GROUPS["test"])
+    session.run("pytest", "-m", "apart", *session.posargs)
+
+
+@nox.session
 def benchmark(session: nox.Session) -> None:
     """`-- speed FOLDER` beside TRL, or `-- data` for large datasets: see docs/performance.md."""
     if not session.posargs:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graftwork.algorithm import REFERENCE, Algorithm, Model
+    from graftwork.backends import Buffer, Learner, Order, Outcome, Sampler
     from graftwork.batch import Batch
     from graftwork.data.encoder import Encoder
     from graftwork.data.parsers import (
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from graftwork.run.classifier import Classifier
     from graftwork.run.export import export
     from graftwork.run.inspection import Inspection, inspect
+    from graftwork.run.online.scoring import reward
     from graftwork.run.result import Run
     from graftwork.run.train import train
     from graftwork.scores import ModelScores, Scores
@@ -43,6 +45,7 @@ __all__ = [
     "REFERENCE",
     "Algorithm",
     "Batch",
+    "Buffer",
     "Classifier",
     "DataError",
     "DropRow",
@@ -52,17 +55,21 @@ __all__ = [
     "GraftworkError",
     "Group",
     "Inspection",
+    "Learner",
     "Loss",
     "Model",
     "ModelError",
     "ModelScores",
     "OptionError",
+    "Order",
+    "Outcome",
     "PluginError",
     "PluginInfo",
     "Policy",
     "Rollout",
     "Row",
     "Run",
+    "Sampler",
     "Score",
     "Scores",
     "Sequence",
@@ -83,6 +90,7 @@ __all__ = [
     "plugins",
     "preference_rows",
     "prompt_rows",
+    "reward",
     "stepwise_rows",
     "supervised_rows",
     "train",
@@ -92,6 +100,7 @@ __all__ = [
 # Names load on first use: importing torch takes seconds, and `graftwork plugins` must not wait.
 _HOMES = {
     "algorithm": "REFERENCE Algorithm Model",
+    "backends": "Buffer Learner Order Outcome Sampler",
     "batch": "Batch",
     "data.encoder": "Encoder",
     "data.parsers": "preference_rows prompt_rows stepwise_rows supervised_rows unpaired_rows",
@@ -104,6 +113,7 @@ _HOMES = {
     "run.classifier": "Classifier",
     "run.export": "export",
     "run.inspection": "Inspection inspect",
+    "run.online.scoring": "reward",
     "run.result": "Run",
     "run.train": "train",
     "scores": "ModelScores Scores",

@@ -29,8 +29,16 @@ class TrainingError(GraftworkError):
     """A run that was set up correctly could not go on."""
 
 
-class TasksFailedError(TrainingError):
-    """No task of a step could be rolled out. Nothing is wrong with the model."""
+class DivergedError(TrainingError):
+    """The policy's numbers are no longer finite, so it is not worth a checkpoint."""
+
+
+class SignalledError(TrainingError):
+    """SIGTERM or Ctrl-C came while a step was still waiting for its groups."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
 
 
 class LostProcessError(TrainingError):

@@ -7,8 +7,9 @@ An implementation is marked with `@graftwork.hookimpl` and names only the argume
 Besides those listed below, every hook may ask for:
 
 - `options`: the plugin's own options;
-- `settings`: the run's core options by name, read-only, and "on_policy": whether every step
-  trains on what the policy has just sampled;
+- `settings`: the run's core options by name, read-only, and three facts. "on_policy": every step
+  trains on what the policy has just sampled. "stale_samples": a batch may be collated by a later
+  policy than sampled it. "explores": this process rolls out the tasks that are trained on;
 - `state`: a dict of the plugin's own, which checkpoints keep. Only the hooks that see all of a
   step may write to it: setup, select, operate and before_step;
 - `encoder`: the `Encoder` that turns text and messages into tokens;
@@ -85,6 +86,7 @@ async def graftwork_rollout(
 
     One provider. The default samples `num_generations` single turns. If the task fails for a reason
     that may pass, raise `DropRow`: another takes its place, and a run stops only if all fail.
+    A plugin whose turns may be older than this call sets its attribute `brings_old_turns`.
     """
     raise NotImplementedError
 
@@ -163,6 +165,16 @@ def graftwork_setup(
 
     A resumed run calls it too, and then puts the saved state in place of what it prepared.
     """
+
+
+@hookspec
+def graftwork_teardown(options: Any, settings: Any, state: Any, encoder: Any, notify: Any) -> None:
+    """Give back what `graftwork_setup` took, however the run ends. Optional."""
+
+
+@hookspec
+def graftwork_dataset(options: Any, settings: Any, state: Any, encoder: Any, notify: Any) -> Any:
+    """Return the run's `dataset`, which the user then leaves out. Optional; one provider."""
 
 
 @hookspec

@@ -11,10 +11,14 @@ from typing import Any
 import attrs
 import pluggy
 
-from graftwork import hookspecs, registry
+from graftwork import backends, hookspecs, registry
 from graftwork.errors import DropRow, GraftworkError, PluginError, describe, suggest
 
-_HOOKS = [name for name in vars(hookspecs) if name.startswith("graftwork_")]
+_HOOKS = {
+    name: hook
+    for name, hook in (vars(hookspecs) | vars(backends)).items()
+    if name.startswith("graftwork_")
+}
 _MAY_WRITE_STATE = (
     "graftwork_setup",
     "graftwork_select",
@@ -32,6 +36,7 @@ class Plugin:
     packages: Mapping[str, str] = attrs.field(factory=dict)
     options: Any = None
     state: dict[str, Any] = attrs.field(factory=dict)
+    kind: str = "addon"
 
 
 def load_plugin(kind: str, reference: Any) -> Plugin:
@@ -40,7 +45,7 @@ def load_plugin(kind: str, reference: Any) -> Plugin:
         name = Path(str(reference).rpartition(":")[2]).name.removesuffix(".py")
     else:
         name = getattr(target, "__name__", type(target).__name__).rpartition(".")[2]
-    return Plugin(name, target, packages)
+    return Plugin(name, target, packages, kind=kind)
 
 
 @contextmanager
@@ -121,6 +126,7 @@ class Hooks:
         self._plugins = plugins
         self._manager = pluggy.PluginManager("graftwork")
         self._manager.add_hookspecs(hookspecs)
+        self._manager.add_hookspecs(backends)
         for plugin in plugins:
             if self._manager.has_plugin(plugin.name) or self._manager.is_registered(plugin.target):
                 raise PluginError(f'The run names the plugin "{plugin.name}" twice. Remove one.')
@@ -147,7 +153,7 @@ class Hooks:
             function = getattr(plugin.target, name)
             if inspect.iscoroutinefunction(function) and not name.endswith(("rollout", "reward")):
                 raise PluginError(f"{prefix}: {name} cannot be async. Make it a plain function.")
-            offered = inspect.signature(getattr(hookspecs, name)).parameters
+            offered = inspect.signature(_HOOKS[name]).parameters
             for argument in inspect.signature(function).parameters:
                 if argument not in offered:
                     raise PluginError(

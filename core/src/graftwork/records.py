@@ -7,6 +7,7 @@ from typing import Any, Literal
 import attrs
 
 Extra = float | tuple[float, ...]
+FULL_LOGPROBS = "_full_logprobs"
 
 
 def _plain(value: Any) -> Any:
@@ -40,6 +41,8 @@ class Sequence:
     """One flag per token. Only these tokens are scored."""
     extras: Mapping[str, Extra] = attrs.field(factory=dict, converter=_extras, kw_only=True)
     """Values for the loss: one per trained token, or one for all. Booleans make masks."""
+    source: str = attrs.field(default="", kw_only=True, eq=False)
+    """The `id` of the rollout that it was made from, if any."""
 
     def __attrs_post_init__(self) -> None:
         if len(self.trained) != len(self.ids):
@@ -117,8 +120,12 @@ class Turn:
     """With the stop token, if one was sampled."""
     logprobs: tuple[float, ...] = attrs.field(converter=_floats)
     """Under the distribution sampled from: after temperature, top-k and top-p."""
-    policy_version: int
-    """How many optimiser steps the policy had taken."""
+    full_logprobs: tuple[float, ...] | None = attrs.field(
+        default=None, converter=attrs.converters.optional(_floats)
+    )
+    """The same before top-k and top-p, if either cut anything off. In both, NaN is "unknown"."""
+    policy_version: int | None
+    """How many optimiser steps the policy had taken; `None` if it was not this run's policy."""
     finish_reason: Literal["stop", "length"]
     reward: float | None = None
     """The part of the rollout's reward that was given to this turn."""
@@ -141,6 +148,8 @@ class Rollout:
     """Each reward by name, before weighting. A rollout hook may put its own here."""
     reward: float | None = attrs.field(default=None, kw_only=True)
     """Their weighted sum, set by the core; `None` if no reward had an opinion."""
+    id: str = attrs.field(default="", kw_only=True, eq=False)
+    """Set by the core: "12.3" is the fourth rollout of task 12."""
 
     @property
     def sampled_ids(self) -> tuple[int, ...]:
@@ -157,6 +166,9 @@ class Rollout:
         """
         logprobs = [logprob for turn in self.turns for logprob in turn.logprobs]
         values = _extras({"sampler_logprobs": logprobs, **extras})
+        if any(turn.full_logprobs for turn in self.turns):
+            full = (value for turn in self.turns for value in turn.full_logprobs or turn.logprobs)
+            values = {**values, FULL_LOGPROBS: tuple(full)}
         for name, value in values.items():
             if isinstance(value, tuple) and len(value) != len(logprobs):
                 raise ValueError(
@@ -166,7 +178,7 @@ class Rollout:
         for sequence in join_turns((turn.context_ids, turn.sampled_ids) for turn in self.turns):
             own = slice(start, start + sequence.num_trained)
             share = {k: v[own] if isinstance(v, tuple) else v for k, v in values.items()}
-            sequences.append(sequence.with_extras(**share))
+            sequences.append(attrs.evolve(sequence, extras=share, source=self.id))
             start = own.stop
         return sequences
 

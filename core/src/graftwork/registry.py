@@ -13,7 +13,8 @@ import importlib_metadata as metadata
 
 from graftwork.errors import PluginError, describe, suggest
 
-KINDS = ("algorithm", "addon", "reward", "rollout", "command")
+BACKENDS = ("sampler", "buffer", "learner", "launcher")
+KINDS = ("algorithm", "addon", "reward", "rollout", *BACKENDS, "command")
 """The entry points of a kind are in the group `graftwork.<kind>s`."""
 
 _STATUSES = {"5": "stable", "6": "stable", "7": "retired"}  # by "Development Status" classifier
@@ -133,6 +134,11 @@ def _not_installed(kind: str, name: str, installed: list[str]) -> str:
     problem = f'No {kind} "{name}" is installed (installed: {", ".join(installed) or "none"}).'
     if kind == "reward":
         remedy = "Name your own function as file.py:function or module:function."
+    elif kind == "buffer":
+        remedy = (
+            "sqlite and postgresql are in the package graftwork-buffer: "
+            "in a checkout, run `pip install ./plugins/buffer`."
+        )
     else:
         remedy = (
             f"It would be in the package graftwork-{name}: "

@@ -3,6 +3,8 @@
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -12,9 +14,22 @@ def harmless(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+_silences: list[None] = []
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    _silences.append(None)
+    try:
+        yield
+    finally:
+        _silences.pop()
+
+
 def is_heard() -> bool:
     """Of a run's processes, only the first reports on it."""
-    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    is_first = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    return is_first and not _silences
 
 
 def say(text: str, *, always: bool = False) -> None:

@@ -12,10 +12,9 @@ from typing import Any
 import attrs
 
 from graftwork.cli.flags import installed_algorithms
-from graftwork.manager import load_plugin
+from graftwork.run.online.reward_funcs import has_options, load_reward
 from graftwork.run.options import GROUPS, OnlineOptions, ReferenceOptions, Settings
-from graftwork.run.recipe import defaults, load_algorithm, options_class
-from graftwork.run.reward_funcs import has_options, load_reward
+from graftwork.run.recipe import NAMING, defaults, load_addons, load_algorithm, options_class
 from graftwork.run.values import Words, build, is_choice, option_types
 
 
@@ -57,12 +56,10 @@ def help_text(usage: str, algorithm: str | None, flags: Mapping[str, Words]) -> 
     plugin, declared = load_algorithm(algorithm)
     changed = defaults(declared)
     sections = [(plugin.name, options_class(plugin), "")]
-    named = {name: value for name, value in {**changed, **flags}.items() if name == "plugins"}
-    for reference in build(Settings, named).plugins:
-        addon = load_plugin("addon", reference)
+    named = build(Settings, {n: v for n, v in {**changed, **flags}.items() if n in NAMING})
+    for addon in load_addons(named, declared):
         sections.append((addon.name, options_class(addon), f"{addon.name}."))
-    rewards = build(Settings, {n: v for n, v in flags.items() if n == "reward_funcs"}).reward_funcs
-    for reward in filter(has_options, map(load_reward, rewards)):
+    for reward in filter(has_options, map(load_reward, named.reward_funcs)):
         sections.append((reward.name, reward.target, f"{reward.name}."))
     applies = {
         OnlineOptions: declared.online,

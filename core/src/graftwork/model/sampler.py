@@ -48,6 +48,7 @@ class Sampler:
             context_ids=context,
             sampled_ids=request.ids,
             logprobs=request.logprobs,
+            full_logprobs=request.full_logprobs or None,
             policy_version=self._version,
             finish_reason="stop" if request.stopped else "length",
         )

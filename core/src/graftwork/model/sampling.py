@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork.errors import TrainingError
+from graftwork.errors import DivergedError
 from graftwork.model.tree import Path
 
 
@@ -19,6 +19,8 @@ class Request:
     """Its own stream, so that its tokens do not depend on which rows share its batch."""
     ids: list[int] = attrs.field(factory=list)
     logprobs: list[float] = attrs.field(factory=list)
+    full_logprobs: list[float] = attrs.field(factory=list)
+    """Before top-k and top-p; empty without them."""
     stopped: bool = False
 
     @property
@@ -56,8 +58,13 @@ class Sampling:
         ids = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
         logprobs = probabilities.gather(1, ids.clamp(max=logits.shape[-1] - 1)).log()[:, 0].tolist()
         if np.isnan(logprobs).any():
-            raise TrainingError("The policy's logits are not finite. Lower learning_rate.")
+            raise DivergedError("The policy's logits are not finite. Lower learning_rate.")
         for request, token, logprob in zip(requests, ids[:, 0].tolist(), logprobs, strict=True):
             request.ids.append(token)
             request.logprobs.append(logprob)
             request.stopped = token in self.stop_ids
+        if self.top_k or self.top_p < 1:
+            scaled = logits.float() / self.temperature
+            full = scaled.gather(1, ids)[:, 0] - scaled.logsumexp(-1)
+            for request, logprob in zip(requests, full.tolist(), strict=True):
+                request.full_logprobs.append(logprob)

@@ -36,10 +36,13 @@ def teach_stop_ids(model: Any, stop_ids: Collection[int]) -> None:
 
 def save_model(model: Any, tokenizer: Any, path: Path, *, weights: bool = True) -> None:
     """Without `weights`, everything but a whole model's weights. An adapter's are always saved."""
-    if STAMP in tokenizer.init_kwargs:  # by which transformers finds the end of a text
+    if (
+        tokenizer is not None and STAMP in tokenizer.init_kwargs
+    ):  # by which transformers finds the end of a text
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     with quietly():
-        tokenizer.save_pretrained(path)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(path)
         if is_adapted(model):
             # New tokens' rows are in the adapter already.
             model.save_pretrained(path, save_embedding_layers=False)

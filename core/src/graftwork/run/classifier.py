@@ -1,6 +1,7 @@
 """A saved classifier as a judge of text, which it reads with its own tokenizer."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
@@ -23,6 +24,8 @@ from graftwork.records import Sequence
 
 Text = str | list[Message]
 _COLUMNS = ("tools", "functions", "chat_template_kwargs")
+_ONE_AT_A_TIME = threading.RLock()
+"""An explorer calls rewards from several threads, and a pass changes its model while it lasts."""
 
 
 class Classifier:
@@ -71,9 +74,12 @@ class Classifier:
 
     def outputs(self, sequences: Iterable[Sequence]) -> Tensor:
         """[T, num_labels] Its outputs having read each trained token."""
-        if self._scorer is None:
-            raise ModelError(f'"{self.name_or_path}" is not causal, so it scores only whole texts.')
-        return self._scorer.score(sequences).outputs.cpu()
+        with _ONE_AT_A_TIME:
+            if self._scorer is None:
+                raise ModelError(
+                    f'"{self.name_or_path}" is not causal, so it scores only whole texts.'
+                )
+            return self._scorer.score(sequences).outputs.cpu()
 
     def __call__(
         self,
@@ -88,6 +94,17 @@ class Classifier:
 
         The columns `tools`, `functions` and `chat_template_kwargs` are read as in training.
         """
+        with _ONE_AT_A_TIME:
+            return self._score(prompts, completions, log_metric, notify, columns)
+
+    def _score(
+        self,
+        prompts: list[Text],
+        completions: list[Text],
+        log_metric: Callable[[str, float], None],
+        notify: Callable[[str], None],
+        columns: Mapping[str, Any],
+    ) -> list[float | None]:
         self._check_reward()
         texts = []
         for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):

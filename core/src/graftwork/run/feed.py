@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from math import ceil
 from typing import Any
+from zlib import crc32
 
 import attrs
 
@@ -17,10 +18,15 @@ from graftwork.model.loading import context_length
 from graftwork.model.scorer import Scorer
 from graftwork.records import Example, Group, Row, Sequence, Step
 from graftwork.run.metrics import Means
+from graftwork.run.online.supply import Supply, version_of
 from graftwork.run.options import Settings
 from graftwork.run.randomness import reseed
-from graftwork.run.supply import Supply
 from graftwork.run.trainer import Trainer, Work
+
+
+def total_steps(settings: Settings, dataset: Dataset) -> int:
+    per_epoch = ceil(len(dataset) / settings.batch_size) * settings.num_iterations
+    return settings.max_steps or ceil(round(settings.num_train_epochs * per_epoch, 9))
 
 
 class Feed:
@@ -41,19 +47,14 @@ class Feed:
         self._ready: deque[Work] = deque()
         self._batches = 0
         self._drawn: Counter[str] = Counter()
-
-    @property
-    def total_steps(self) -> int:
-        settings = self._settings
-        per_epoch = ceil(len(self._dataset) / settings.batch_size) * settings.num_iterations
-        return settings.max_steps or ceil(round(settings.num_train_epochs * per_epoch, 9))
+        self.total_steps = total_steps(settings, dataset)
 
     def position(self) -> dict[str, Any]:
         """Where it is in the data, and the work that was sampled or collated but not yet used."""
         works = list(dict.fromkeys(self._ready))
         return {
             "batches": self._batches,
-            "tasks": self._supply.tasks if self._supply else 0,
+            **(self._supply.position() if self._supply else {}),
             "drawn": dict(self._drawn),
             "order": [works.index(work) for work in self._ready],
             "works": [
@@ -64,6 +65,7 @@ class Feed:
                     ],
                     "metrics": work.metrics.sums(),
                     "old_logprobs": work.old_logprobs,
+                    "versions": work.versions,
                 }
                 for work in works
             ],
@@ -72,7 +74,7 @@ class Feed:
     def seek(self, position: Mapping[str, Any]) -> None:
         self._batches = position["batches"]
         if self._supply:
-            self._supply.tasks = position["tasks"]
+            self._supply.seek(position)
         self._drawn, device, works = Counter(position["drawn"]), self._scorer.device, []
         for work in position["works"]:
             examples = [
@@ -82,7 +84,8 @@ class Feed:
                 for parts, more in work["examples"]
             ]
             old = None if work["old_logprobs"] is None else work["old_logprobs"].to(device)
-            works.append(Work(flatten(examples, device), Means.of(work["metrics"]), old))
+            batch, metrics = flatten(examples, device), Means.of(work["metrics"])
+            works.append(Work(batch, metrics, old, work["versions"]))
         self._ready = deque(works[index] for index in position["order"])
 
     @contextmanager
@@ -100,35 +103,69 @@ class Feed:
             raise
 
     def next(self, step: Step) -> Work:
-        if not self._ready:
-            with self._undone_on_error():
-                self._refill(step)
-        reseed(self._settings.seed, step.number, "train")
-        return self._ready.popleft()
-
-    def _refill(self, step: Step) -> None:
-        settings = self._settings
-        uses, left = settings.num_iterations, step.total - step.number + 1
-        count = min(settings.steps_per_generation, ceil(left / uses))
-        batches: list[tuple[list[Row], list[Group], Means]]
         if self._supply is None:
-            numbers = range(self._batches, self._batches + count)
-            batches = [(self._dataset.batch(n, settings.batch_size), [], Means()) for n in numbers]
-        else:
-            sampled = self._supply.batches(count, step)
-            batches = [([g.task.row for g in groups], groups, own) for groups, own in sampled]
-        self._batches += count
-        reseed(settings.seed, step.number, "collate")
-        works = []
-        for index, (rows, groups, metrics) in enumerate(batches):
-            steps = [
-                attrs.evolve(step, number=step.number + index + count * n) for n in range(uses)
-            ]
-            work = self._work(rows, groups, steps[0], self._drawn)
-            work.metrics.extend(metrics)
-            # Only the first step meets the policy that sampled.
-            works.append(self._trainer.freeze(work, steps) if index or uses > 1 else work)
+            if not self._ready:
+                with self._undone_on_error():
+                    self._collate_rows(step)
+        elif self._supply.desk.has_buffer or self._is_due(self._supply, step):
+            with self._undone_on_error():
+                self._supply.advance(step, step.number - 1 + len(self._ready))
+                while self._is_due(self._supply, step):
+                    self._collate_round(self._supply, step)
+        reseed(self._settings.seed, step.number, "train")
+        work, metrics = self._ready.popleft(), Means()
+        metrics.extend(work.metrics)
+        for version in work.versions:
+            metrics.log("staleness/mean", step.number - 1 - version)
+            metrics.add("staleness/max", step.number - 1 - version, "max")
+        return attrs.evolve(work, metrics=metrics)
+
+    def _is_due(self, supply: Supply, step: Step) -> bool:
+        """A trainer that explores for itself does so when it is the version that a round needs."""
+        start = step.number - 1 + len(self._ready)
+        is_ahead = not supply.desk.is_apart and supply.schedule.version(start) < step.number
+        return not self._ready or (is_ahead and start < step.total)
+
+    def _collate_rows(self, step: Step) -> None:
+        rows = self._dataset.batch(self._batches, self._settings.batch_size)
+        self._batches += 1
+        reseed(self._settings.seed, step.number, "collate")
+        self._ready.append(self._work(rows, [], step, self._drawn))
+
+    def _collate_round(self, supply: Supply, now: Step) -> None:
+        first, uses = now.number + len(self._ready), self._settings.num_iterations
+        deliveries, works = supply.batches(attrs.evolve(now, number=first), now), []
+        reseed(self._settings.seed, first, "collate")
+        for index, delivery in enumerate(deliveries):
+            numbers = [first + index + len(deliveries) * n for n in range(uses)]
+            steps, groups = [attrs.evolve(now, number=n) for n in numbers], delivery.groups
+            work = self._work([group.task.row for group in groups], groups, steps[0], self._drawn)
+            work.metrics.extend(delivery.metrics)
+            planned = [number for number in numbers if number <= now.total]
+            supply.desk.tell("collated", now.number, groups, list(work.batch.examples), planned)
+            if not delivery.is_fresh:
+                work = self._trainer.inherit(work, steps)
+            elif numbers != [now.number]:  # only that step meets the policy that sampled
+                work = self._trainer.freeze(work, steps)
+            found = [now.number - 1 if delivery.is_fresh else version_of(g) for g in groups]
+            works.append(attrs.evolve(work, versions=tuple(v for v in found if v is not None)))
         self._ready.extend(works * uses)
+
+    def stepped(self, line: Mapping[str, float]) -> dict[str, float]:
+        """Learn how a step went. Returns further metrics."""
+        if self._supply is None:
+            return {}
+        desk = self._supply.desk
+        desk.lineage = crc32(f"{desk.lineage} {line['loss']} {line['grad_norm']}".encode())
+        waited, desk.waited = desk.waited, 0.0
+        return {"idle/trainer": min(waited / line["step_time"], 1.0)} if desk.is_apart else {}
+
+    def saved(self, step: int, *, finished: bool) -> None:
+        """The groups of the steps up to this one are now consumed."""
+        if self._supply is not None:
+            self._supply.desk.tell("commit", step, finished=finished)
+            if finished:
+                self._supply.desk.publisher.clear()
 
     def held_out(self, dataset: Dataset, step: Step, metrics: Means) -> Iterator[Work]:
         """One pass over other rows. It changes neither the order nor the samples of training."""
@@ -176,9 +213,8 @@ class Feed:
                     f"The {name} model reads {context} tokens, and a sequence has {longest}.\n"
                     f"Set max_length to {context}."
                 )
-        if not self._scorer.processes.agree(
-            hash(tuple(s.ids for e in examples for s in e.sequences))
-        ):
+        processes, ids = self._scorer.processes, (s.ids for e in examples for s in e.sequences)
+        if processes.count > 1 and not processes.agree(hash(tuple(ids))):
             raise PluginError(
                 f"{self._collate} gave each process other examples.\n"
                 "Let it depend only on its arguments and on the global random generators."

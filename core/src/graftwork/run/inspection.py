@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from itertools import groupby
+from types import MappingProxyType
 from typing import Any
 
 from graftwork.errors import ModelError
+from graftwork.manager import Hooks
 from graftwork.model.loading import Loader
 from graftwork.records import Row
 from graftwork.run.inputs import Inputs
 from graftwork.run.recipe import Recipe, option_layers, resolve
 from graftwork.run.vocabulary import make_encoder
+from graftwork.run.wiring import with_rows
 
 
 class Inspection:
@@ -28,7 +31,10 @@ class Inspection:
         self._notices: list[str] = []
         encoder, _ = make_encoder(settings, loader, config, self._notices.append)
         self.tokenizer = encoder.tokenizer
-        self._inputs = Inputs(recipe, encoder)
+        hooks = Hooks([p for p in recipe.plugins if hasattr(p.target, "graftwork_dataset")])
+        shared = MappingProxyType(recipe.core_options())
+        hooks.shared.update(encoder=encoder, settings=shared, notify=self._notices.append)
+        self._inputs = Inputs(with_rows(recipe, hooks), encoder)
         self._dataset, _, _ = self._inputs.load()
         self._notices += self._inputs.review()
 

@@ -1,4 +1,4 @@
-"""`num_processes`: starts the processes of a run on this machine, and sees them all end."""
+"""Starts further processes of a run on this machine, and sees them all end."""
 
 import os
 import pickle
@@ -8,10 +8,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import cloudpickle
+import torch
 
 from graftwork import errors
 from graftwork.errors import GraftworkError, LostProcessError, OptionError, TrainingError, describe
@@ -26,20 +28,48 @@ _UNSENT = (
 )
 
 
-def launch(work: Callable[[], object], count: int) -> None:
-    """Raises what the first process to fail raised."""
+@contextmanager
+def _workplace(work: Callable[[], object]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as private:
-        folder = Path(private)
         try:  # cloudpickle, so that a function from a notebook or a script's top level can go
-            (folder / "work").write_bytes(cloudpickle.dumps(work))
+            Path(private, "work").write_bytes(cloudpickle.dumps(work))
         except Exception as error:
             raise OptionError(_UNSENT.format(describe(error))) from error
+        yield Path(private)
+
+
+@contextmanager
+def _child(folder: Path, environment: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    child = subprocess.Popen(
+        [sys.executable, "-m", __name__, folder],
+        env={**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        stdin=subprocess.PIPE,
+        start_new_session=True,  # or a terminal's Ctrl-C would come twice
+    )
+    try:
+        yield child
+    finally:
+        _kill(child.pid)
+        child.communicate()
+
+
+def _kill(leader: int) -> None:
+    """With whatever it has started, such as a reward's subprocesses."""
+    with suppress(OSError):
+        if sys.platform == "win32":
+            os.kill(leader, signal.SIGTERM)
+        else:
+            os.killpg(leader, signal.SIGKILL)
+
+
+def launch(work: Callable[[], object], count: int) -> None:
+    """Run `work` in a group of processes. Raises what the first to fail raised."""
+    with _workplace(work) as folder:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         shared = {
             "OMP_NUM_THREADS": str(max((cores or 1) // count, 1)),
             **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
             **os.environ,
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "WORLD_SIZE": str(count),
             "GRAFTWORK_RENDEZVOUS": (folder / "rendezvous").as_uri(),
         }
@@ -51,23 +81,48 @@ def launch(work: Callable[[], object], count: int) -> None:
             for child in children:
                 child.send_signal(number)
 
-        try:
-            with signals.handled(forward):
-                for rank in range(count):
-                    children.append(
-                        subprocess.Popen(
-                            [sys.executable, "-m", __name__, private],
-                            env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
-                            stdin=subprocess.PIPE,
-                            start_new_session=True,  # or a terminal's Ctrl-C would come twice
-                        )
-                    )
-                codes = _wait(children)
-        finally:
-            for child in children:
-                child.kill()
-                child.communicate()
+        with ExitStack() as stack, signals.handled(forward):
+            for rank in map(str, range(count)):
+                own = {**shared, "RANK": rank, "LOCAL_RANK": rank}
+                children.append(stack.enter_context(_child(folder, own)))
+            codes = _wait(children)
         _raise_cause(folder, codes, received)
+
+
+@contextmanager
+def companion(work: Callable[[], object], *, competes: bool) -> Iterator[Callable[[], None]]:
+    """Run an explorer beside this process. Gives a function that raises if it has ended.
+
+    It has a device of its own if one is to spare. If it `competes` for CPU cores, each has half.
+    """
+    threads = torch.get_num_threads()
+    shares = competes and "OMP_NUM_THREADS" not in os.environ
+    own = max(threads // 2, 1) if shares else threads
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "OMP_NUM_THREADS": str(own)}
+    used = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", 1)))
+    if torch.cuda.device_count() > used:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        alone["CUDA_VISIBLE_DEVICES"] = visible.split(",")[used] if visible else str(used)
+    with _workplace(work) as folder, _child(folder, {**os.environ, **alone}) as child:
+
+        def watch() -> None:
+            if (code := child.poll()) is None:
+                return
+            for kind, message in _reports(folder, 1).values():
+                raise getattr(errors, kind, GraftworkError)(message)
+            raise TrainingError(
+                f"The explorer {_ending(code)}.\nTo go on, start the run again with resume. The "
+                "groups that it had stored are kept."
+            )
+
+        torch.set_num_threads(own)
+        try:
+            yield watch
+        finally:
+            torch.set_num_threads(threads)
+            child.terminate()  # so that it can take its adapters off a server, and leave the buffer
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(GRACE)
 
 
 def _wait(children: list[subprocess.Popen[bytes]]) -> list[int | None]:
@@ -82,12 +137,22 @@ def _wait(children: list[subprocess.Popen[bytes]]) -> list[int | None]:
 _PAUSED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 
 
-def _raise_cause(folder: Path, codes: list[int | None], received: list[int]) -> None:
-    reports = {
+def _reports(folder: Path, count: int) -> dict[int, tuple[str, str]]:
+    """By rank, the class and the message of each error."""
+    return {
         rank: path.read_text(encoding="utf-8").partition("\n")[::2]
-        for rank in range(len(codes))
+        for rank in range(count)
         if (path := folder / f"error-{rank}").exists()
     }
+
+
+def _ending(code: int) -> str:
+    number = -code if code < 0 else code - 128 if code in _PAUSED else 0
+    return f"was killed by {signal.Signals(number).name}" if number else "crashed"
+
+
+def _raise_cause(folder: Path, codes: list[int | None], received: list[int]) -> None:
+    reports = _reports(folder, len(codes))
     for kind, message in reports.values():
         if kind != LostProcessError.__name__:
             raise getattr(errors, kind, GraftworkError)(message)
@@ -95,9 +160,8 @@ def _raise_cause(folder: Path, codes: list[int | None], received: list[int]) -> 
         signals.leave(number)
     for rank, code in enumerate(codes):
         if code and rank not in reports:
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "crashed"
             raise TrainingError(
-                f"Process {rank} {how}, so the others were stopped.\n"
+                f"Process {rank} {_ending(code)}, so the others were stopped.\n"
                 "To go on from the last checkpoint, start the run again with resume."
             )
     for _, message in reports.values():
@@ -107,7 +171,7 @@ def _raise_cause(folder: Path, codes: list[int | None], received: list[int]) -> 
 def _serve(folder: Path) -> int:
     def follow_parent() -> None:
         os.read(0, 1)  # returns when the parent is gone, however it went
-        os._exit(1)
+        _kill(os.getpid())
 
     threading.Thread(target=follow_parent, daemon=True).start()
     try:

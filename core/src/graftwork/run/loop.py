@@ -10,10 +10,15 @@ from typing import Any
 import attrs
 
 from graftwork.data.dataset import Dataset
-from graftwork.errors import DataError, ModelError, OptionError, PluginError, TasksFailedError
+from graftwork.errors import (
+    DivergedError,
+    GraftworkError,
+    LostProcessError,
+    PluginError,
+    SignalledError,
+)
 from graftwork.manager import Plugin
 from graftwork.model.dropout import Dropout
-from graftwork.model.saving import save_model
 from graftwork.records import Step
 from graftwork.run import signals
 from graftwork.run.best import Best
@@ -22,6 +27,7 @@ from graftwork.run.engines.local import Engine
 from graftwork.run.evaluation import evaluate
 from graftwork.run.feed import Feed
 from graftwork.run.metrics import Means, losses
+from graftwork.run.online.warnings import PATIENCE
 from graftwork.run.optimiser import Optimiser
 from graftwork.run.options import Settings
 from graftwork.run.progress import progress
@@ -29,8 +35,6 @@ from graftwork.run.reference import Follower
 from graftwork.run.storage import codec
 from graftwork.run.storage.checkpoints import Checkpoints, manifest, read_state
 from graftwork.run.storage.folder import Folder, read_metrics
-from graftwork.run.storage.weights import load_moments, load_weights
-from graftwork.run.supply import PATIENCE
 from graftwork.run.trainer import Trainer
 from graftwork.terminal import say
 
@@ -67,7 +71,7 @@ class Loop:
 
     def restore(self, checkpoint: Path) -> None:
         """Everything but the weights, which are loaded before an engine shards them."""
-        load_moments(checkpoint, self.engine, manifest(checkpoint)["updates"])
+        self.checkpoints.keeper.restore(checkpoint, manifest(checkpoint)["updates"])
         state = read_state(checkpoint, self.engine.scorer.device)
         self.tally, self.best.state = Tally(**state["tally"]), state["best"]
         self.saved = self.tally.step
@@ -112,6 +116,7 @@ class Loop:
         tally.step += 1
         tally.tokens += sum(len(sequence.ids) for sequence in work.batch.sequences)
         line |= {"step_time": time.perf_counter() - start, "num_tokens": tally.tokens}
+        line |= self.feed.stepped(line)
 
         tally.idle = 0 if line["grad_norm"] else tally.idle + 1
         if tally.idle == min(PATIENCE, total):
@@ -166,22 +171,29 @@ class Loop:
             found = {"checkpoint": f"checkpoint-{step}", self.best.metric: self.best.state["value"]}
             self.folder.record["best"] = found
 
-    def _checkpoint(self, keep: bool) -> Path:
+    def _checkpoint(self, keep: bool, *, tell: bool = True) -> Path:
         self.saved = self.tally.step
-        return self.checkpoints.save(
-            self.tally.step, self._state(), self.best.state["step"], keep=keep
-        )
+        path = self.checkpoints.save(self.saved, self._state(), self.best.state["step"], keep=keep)
+        if tell:
+            self.feed.saved(self.saved, finished=False)
+        return path
 
     @contextmanager
     def _rescuing(self, unlogged: dict[str, float] | None = None) -> Iterator[None]:
         """A mistake between two steps must not cost the steps before it."""
         try:
             yield
-        except (PluginError, OptionError, DataError, ModelError, TasksFailedError):
+        except (DivergedError, LostProcessError):
+            raise
+        except GraftworkError as error:
             if unlogged is not None:
                 self._log(unlogged)
             if self.tally.step > self.saved:
-                say(f"Saved {self._checkpoint(True)}, from which resume goes on.")
+                # The buffer may be what failed. The next start tells it.
+                path = self._checkpoint(True, tell=isinstance(error, SignalledError))
+                say(f"Saved {path}, from which resume goes on.")
+            if isinstance(error, SignalledError):
+                signals.leave(error.number)
             raise
 
     def _state(self) -> dict[str, Any]:
@@ -212,21 +224,20 @@ class Loop:
             total_steps=self.feed.total_steps,
             metrics=dict(self.lines[-1]) if self.lines else {},
             model=None if self.engine.is_sharded and names != ("on_end",) else model,
-            tokenizer=self.checkpoints.tokenizer,
+            tokenizer=self.checkpoints.keeper.tokenizer,
             output_dir=self.folder.path,
             checkpoint=checkpoint,
         )
         requests = self.engine.scorer.processes.on_main(partial(self.callbacks.call, names, event))
-        if self.callbacks.states:
+        if self.callbacks.states and model is not None:
             model.eval()  # a callback that generates tends to end with train()
         return requests
 
     def _finish(self) -> None:
-        model, step = self.engine.release().model, self.best.state["step"]
-        best = self.folder.path / f"checkpoint-{step}"
+        step, best = self.best.state["step"], None
         if self.best.restores and step not in (None, self.tally.step):
-            manifest(best)
-            load_weights(best, "policy", model, self.checkpoints.changing["policy"])
+            manifest(best := self.folder.path / f"checkpoint-{step}")
             say(f"The model is that of step {step}, which has the best {self.best.metric}.")
-        self.folder.put_model(partial(save_model, model, self.checkpoints.tokenizer))
+        self.folder.put_model(self.checkpoints.keeper.finish(best))
         self.folder.record["stopped"] = self.tally.stopped
+        self.feed.saved(self.tally.step, finished=True)

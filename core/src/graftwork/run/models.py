@@ -62,9 +62,12 @@ class Models:
     given: str = ""
     """The whole of the policy's fingerprint, even if it is a model object trained in place."""
 
-    def load(self, precision: str, notify: Callable[[str], None]) -> dict[str, Network]:
+    def load(
+        self, precision: str, notify: Callable[[str], None], *, only_policy: bool = False
+    ) -> dict[str, Network]:
+        declared = {"policy": self.declared["policy"]} if only_policy else self.declared
         models: dict[str, Any] = {}
-        for name, spec in self.declared.items():
+        for name, spec in declared.items():
             same = spec.source is None and _head(spec) == _head(self.declared["policy"])
             if name != "policy" and same:
                 models[name] = snapshot(models["policy"])
@@ -73,7 +76,7 @@ class Models:
                 models[name] = self._load(name, spec)
 
         networks = {}
-        for name, spec in self.declared.items():
+        for name, spec in declared.items():
             if not spec.trained:
                 models[name].requires_grad_(False)
             quantised.compute_in(models[name], "fp32")  # or the probes would see rounding

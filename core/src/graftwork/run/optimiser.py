@@ -8,7 +8,7 @@ import torch
 from transformers import get_scheduler
 
 from graftwork.algorithm import Model
-from graftwork.errors import TrainingError
+from graftwork.errors import DivergedError
 from graftwork.run.engines.local import Engine
 from graftwork.run.options import OptimiserOptions
 
@@ -45,7 +45,7 @@ class Optimiser:
     def step(self, number: int, loss: float) -> dict[str, float]:
         norm = self._engine.norm()
         if not (isfinite(loss) and isfinite(norm)):
-            raise TrainingError(
+            raise DivergedError(
                 f"At step {number} the loss is {loss} and the gradient norm is {norm}, so the run "
                 "stopped before that update.\nLower learning_rate, or try precision fp32; a "
                 "checkpoint can be the model of the new run. In a loss of your own, look for a "
@@ -54,5 +54,6 @@ class Optimiser:
         for group in self._groups:
             group["lr"] = group["initial_lr"] * self._factor(number - 1)
         # A step that teaches nothing changes nothing, by momentum or by decay.
-        self._engine.update(apply=norm > 0)
+        late = self._engine.update(apply=norm > 0)
+        norm = norm if late is None else late
         return {"grad_norm": norm, "learning_rate": self._groups[0]["lr"]}

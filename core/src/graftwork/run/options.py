@@ -179,6 +179,8 @@ class ProcessOptions:
     optimiser state (deepspeed, ZeRO stage 2), or the weights too (fsdp)."""
     ddp_timeout: float = attrs.field(default=1800, validator=gt(0))
     """How many seconds a process waits for the others before it gives up."""
+    launcher: Any = None
+    """The plugin that starts the run's processes, such as on a cluster."""
 
 
 @attrs.frozen(kw_only=True, slots=False)
@@ -220,6 +222,8 @@ class RunOptions:
     microbatch_tokens: int = attrs.field(default=2048, validator=ge(1))
     """The most tokens in one forward pass, a shared prefix counted once. It sets the memory used
     and never changes the result. An example that is longer gets a pass of its own."""
+    learner: Any = None
+    """The plugin that holds and trains the model elsewhere. Its options are `LEARNER.OPTION`."""
     plugins: tuple[Any, ...] = ()
     """Further add-ons: installed names, `file.py` or objects. Their options are `ADDON.OPTION`."""
     callbacks: tuple[Any, ...] = ()
@@ -257,6 +261,36 @@ class OnlineOptions:
     left out. After that it trains on what it has."""
     sampler_rows: int = attrs.field(default=64, validator=ge(1))
     """The most completions decoded at once. It sets the memory of the key-value cache."""
+    sampler: Any = None
+    """The plugin that samples in place of the run's own model, such as a server's client. Its
+    options are `SAMPLER.OPTION`."""
+    sampler_tolerance: float = attrs.field(default=0.2, validator=gt(0))
+    """How far that sampler's log-probs may be from the trainer's, on average, before the run stops.
+    They are compared whenever it loads weights."""
+    mode: Literal["sync", "async", "explore", "train"] = "sync"
+    """sync explores and trains in turn. async explores in a second process, during training.
+    explore and train are those two sides, launched apart with the same options."""
+    sync_interval: int = attrs.field(default=1, validator=ge(1))
+    """Hand the sampler new weights only every so many steps."""
+    sync_offset: int | None = attrs.field(default=None, validator=optional(ge(0)))
+    """Sample exactly this many steps ahead, which makes a run repeatable. By default 0 in the mode
+    sync; in the others, as far ahead as `max_staleness` allows, with the newest weights."""
+    max_staleness: int | None = attrs.field(default=None, validator=optional(ge(0)))
+    """The most steps between sampling a token and training on it. Exploring pauses to keep to it.
+    By default, the least that lets exploring overlap training."""
+    buffer: Any = None
+    """Where groups are stored: `sqlite`, in `output_dir`, or a database's URL. By default nowhere
+    in the mode sync, and `sqlite` in the others or with `replay_fraction`."""
+    max_buffered: int = attrs.field(default=10_000, validator=ge(1))
+    """The most groups that are explored ahead of the trainer, whatever `max_staleness` allows."""
+    sync_timeout: float = attrs.field(default=3600, validator=gt(0))
+    """How many seconds a side waits for the other, or for the database, once it has gone."""
+    replay_fraction: float = attrs.field(default=0.0, validator=[ge(0), lt(1)])
+    """The share of each batch that is taken from groups that have been trained on before."""
+    replay_priority: Literal["recent", "spread"] = "recent"
+    """Replay first by policy version less twice the uses, or by the rewards' deviation per use."""
+    replay_max_uses: int = attrs.field(default=3, validator=ge(2))
+    """The most batches that one group is in."""
 
 
 GROUPS: tuple[type, ...] = (

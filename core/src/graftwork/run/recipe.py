@@ -1,5 +1,6 @@
 """Resolves a run's algorithm, add-ons and options, before any model or row is loaded."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,8 +9,11 @@ import attrs
 from graftwork.algorithm import Algorithm
 from graftwork.errors import OptionError, PluginError, suggest
 from graftwork.manager import Plugin, blame, load_plugin
+from graftwork.registry import BACKENDS
+from graftwork.run.coherence import check_options
+from graftwork.run.online.reward_funcs import has_options, load_reward
+from graftwork.run.online.schedule import Schedule, make_schedule
 from graftwork.run.options import OnlineOptions, Settings
-from graftwork.run.reward_funcs import has_options, load_reward
 from graftwork.run.values import build, convert, option_types, read_config
 
 _ELSEWHERE = {
@@ -25,15 +29,8 @@ _ELSEWHERE = {
     "deepspeed": "Use strategy.",
     "stages": "A config with stages is run without naming an algorithm.",
 }
-_LOADING_OPTIONS = {
-    "dtype": "Use precision.",
-    "torch_dtype": "Use precision.",
-    "device_map": "The device is chosen automatically.",
-    "trust_remote_code": "It is an option of its own.",
-    "quantization_config": "Use load_in_4bit.",
-}
-_NAMING = ("plugins", "rollout", "reward_funcs")
-"""The options that name plugins, whose own options are then known."""
+NAMING = ("plugins", "rollout", "reward_funcs", "mode", "replay_fraction", *BACKENDS)
+"""The options that decide which plugins a run has, whose own options are then known."""
 
 
 @attrs.frozen(kw_only=True)
@@ -55,6 +52,14 @@ class Recipe:
     @property
     def options(self) -> Any:
         return self.plugins[0].options
+
+    @property
+    def brings_old_turns(self) -> bool:
+        return any(getattr(plugin.target, "brings_old_turns", False) for plugin in self.plugins)
+
+    @property
+    def schedule(self) -> Schedule:
+        return make_schedule(self.settings, brings_old_turns=self.brings_old_turns)
 
     def core_options(self) -> dict[str, Any]:
         """The settings that apply to this algorithm, by name."""
@@ -122,13 +127,11 @@ def resolve(reference: Any, *options: Mapping[str, Any]) -> Recipe:
     layers = [_layer(defaults(algorithm)), *map(_layer, options)]
     given = {name: value for layer in layers[1:] for name, value in layer.items()}
     usual, chosen = (
-        build(Settings, {n: v for n, v in layer.items() if n in _NAMING})
+        build(Settings, {n: v for n, v in layer.items() if n in NAMING})
         for layer in (layers[0], layers[0] | given)
     )
     added = [addon for addon in chosen.plugins if addon not in usual.plugins]
-    addons = [load_plugin("addon", addon) for addon in (*usual.plugins, *added)]
-    if chosen.rollout is not None and algorithm.online:
-        addons.append(load_plugin("rollout", chosen.rollout))
+    addons = load_addons(attrs.evolve(chosen, plugins=(*usual.plugins, *added)), algorithm)
     rewards = [load_reward(reference) for reference in chosen.reward_funcs if algorithm.online]
     configured = list(filter(has_options, rewards))
 
@@ -158,14 +161,29 @@ def resolve(reference: Any, *options: Mapping[str, Any]) -> Recipe:
             raise OptionError(
                 f"{name} would have no effect: {plugin.name} does not sample. Remove it."
             )
-    _check(settings, given)
-    return Recipe(
+    check_options(
+        settings, given, any(hasattr(p.target, "graftwork_dataset") for p in (plugin, *addons))
+    )
+    recipe = Recipe(
         algorithm=algorithm,
         plugins=[plugin, *addons],
         rewards=rewards,
         settings=settings,
         given=given,
     )
+    _ = recipe.schedule  # which refuses a bound that cannot be kept
+    return recipe
+
+
+def load_addons(settings: Settings, algorithm: Algorithm) -> list[Plugin]:
+    named = {kind: getattr(settings, kind) for kind in ("rollout", *BACKENDS)}
+    if settings.mode != "sync" or settings.replay_fraction:
+        named["buffer"] = named["buffer"] or "sqlite"
+    if isinstance(named["buffer"], str):  # a URL's scheme is the plugin's name
+        named["buffer"] = re.sub(r"(\+\w+)?://.*", "", named["buffer"], flags=re.DOTALL)
+    kinds = named if algorithm.online else ("learner", "launcher")
+    addons = [load_plugin("addon", addon) for addon in settings.plugins]
+    return addons + [load_plugin(kind, named[kind]) for kind in kinds if named[kind] is not None]
 
 
 @attrs.frozen
@@ -183,73 +201,9 @@ def _mapping(name: str, value: Any) -> dict[str, Any]:
 def _unknown(name: str, algorithm: str, known: list[str]) -> OptionError:
     hint = f" {_ELSEWHERE[name]}" if name in _ELSEWHERE else suggest(name, known)
     if "." in name:
-        hint = f' "{name.partition(".")[0]}" is not in plugins or reward_funcs.'
+        hint = (
+            f' "{name.partition(".")[0]}" is not among the plugins and rewards that the run names.'
+        )
     return OptionError(
         f'Unknown option "{name}".{hint}\n`graftwork train {algorithm} --help` lists the options.'
     )
-
-
-def _check(settings: Settings, given: Mapping[str, Any]) -> None:
-    """Refuse what is missing, and options that the others would make idle."""
-    for name in ("model", "dataset"):
-        if getattr(settings, name) is None:
-            raise OptionError(f"{name} is required. Give it as --{name} or in the config.")
-    for name in settings.model_init_kwargs.keys() & _LOADING_OPTIONS.keys():
-        raise OptionError(f"model_init_kwargs cannot set {name}. {_LOADING_OPTIONS[name]}")
-    weights, functions = settings.reward_weights, settings.reward_funcs
-    if weights is not None and len(weights) != len(functions):
-        raise OptionError(
-            f"There are {len(weights)} reward_weights for {len(functions)} reward_funcs. "
-            "Give one for each."
-        )
-    evaluates = settings.eval_dataset is not None or settings.eval_split is not None
-    lora = [name for name in attrs.fields_dict(Settings) if name.startswith("lora_")]
-    judging = ("metric_for_best_model", "greater_is_better", "load_best_model_at_end")
-    idle = {
-        **dict.fromkeys(
-            (*lora, "use_dora", "use_rslora"),
-            settings.peft_config is not None and "peft_config describes the whole adapter",
-        ),
-        "peft_config": settings.use_peft is False and settings.peft_config and "use_peft is false",
-        **dict.fromkeys(
-            ("bnb_4bit_quant_type", "use_bnb_nested_quant"),
-            not settings.load_in_4bit and "load_in_4bit is not set",
-        ),
-        "load_in_4bit": settings.load_in_4bit
-        and hasattr(settings.model, "config")
-        and "the model is already loaded",
-        **{
-            name: getattr(settings, name) and not settings.eval_steps and "eval_steps is not set"
-            for name in (*judging, "early_stopping_patience")
-        },
-        **dict.fromkeys(
-            ("ref_model_sync_steps", "ref_model_mixup_alpha"),
-            not settings.sync_ref_model and "sync_ref_model is not set",
-        ),
-        "precompute_ref_log_probs": settings.precompute_ref_log_probs
-        and (settings.sync_ref_model or settings.reward_funcs or settings.rollout)
-        and "the reference changes, or no sequence comes twice",
-        "early_stopping_threshold": not settings.early_stopping_patience
-        and "early_stopping_patience is not set",
-        **dict.fromkeys(
-            ("hub_model_id", "hub_private_repo"),
-            "push_to_hub" not in given and "push_to_hub is not set",
-        ),
-        "warmup_steps": settings.warmup_steps
-        and settings.lr_scheduler_type == "constant"
-        and "a constant schedule has no warm-up, but constant_with_warmup has",
-        "eval_fraction": settings.eval_fraction and evaluates and "other rows are evaluated on",
-        "eval_steps": settings.eval_steps
-        and not (evaluates or settings.eval_fraction)
-        and "there is no eval_dataset, eval_split or eval_fraction",
-        "model_init_kwargs": settings.model_init_kwargs
-        and hasattr(settings.model, "config")
-        and "the model is already loaded",
-        "chat": not settings.chat and settings.system_prompt and "system_prompt implies chat",
-        **dict.fromkeys(
-            ("adam_beta1", "adam_beta2", "adam_epsilon"), settings.optim == "sgd" and "optim is sgd"
-        ),
-    }
-    for name, reason in idle.items():
-        if reason and name in given:
-            raise OptionError(f"{name} would have no effect: {reason}. Remove it.")

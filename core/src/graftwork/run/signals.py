@@ -1,13 +1,18 @@
 """SIGTERM and Ctrl-C, put off until the run can stop without loss."""
 
+import asyncio
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
+from graftwork.errors import SignalledError
 from graftwork.terminal import is_heard
+
+T = TypeVar("T")
+_deferrals: list[list[int]] = []
 
 
 @contextmanager
@@ -31,18 +36,39 @@ def leave(number: int) -> NoReturn:
 
 
 @contextmanager
-def deferred() -> Iterator[list[int]]:
+def deferred(*, announce: bool = True) -> Iterator[list[int]]:
     """Gives the signals so far, and acts on them at the end. A second Ctrl-C acts at once."""
     received: list[int] = []
 
     def note(number: int) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
-        if not received and is_heard():  # print is not safe inside a handler
-            os.write(2, b"\nStopping after this step, with a checkpoint. Ctrl-C again stops now.\n")
+        if announce and not received and is_heard():  # print is not safe inside a handler
+            os.write(2, b"\nStopping, with a checkpoint. Ctrl-C again stops now.\n")
         received.append(number)
 
-    with handled(note):
-        yield received
+    _deferrals.append(received)
+    try:
+        with handled(note):
+            yield received
+    finally:
+        _deferrals.pop()
     if received:
         leave(received[0])
+
+
+def check() -> None:
+    """For a wait that may never end, and that nothing is lost by giving up."""
+    if _deferrals and _deferrals[-1]:
+        raise SignalledError(_deferrals[-1][0])
+
+
+async def interruptible(work: Coroutine[Any, Any, T]) -> T:
+    task = asyncio.ensure_future(work)
+    try:
+        while not (await asyncio.wait([task], timeout=0.1))[0]:
+            check()
+        return task.result()
+    finally:
+        task.cancel()
+        await asyncio.wait([task], timeout=2)

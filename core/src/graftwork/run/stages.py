@@ -65,6 +65,10 @@ def _stages(layers: list[dict[str, Any]]) -> list[_Stage]:
                 raise OptionError(f"{name} is not for one stage. Put it above `stages`.")
             start = {"model": stages[0].recipe.settings.model} if stages else {}
             recipe = resolve(entry["algorithm"], start, file, own, flags)
+            if recipe.settings.mode in ("explore", "train"):
+                raise OptionError(
+                    "the sides of a stage cannot be launched apart. Set mode to async."
+                )
             name = f"{number}-{recipe.plugins[0].name}"
             stages.append(_Stage(entry["algorithm"], [start, file, own, flags], recipe, name))
     return stages

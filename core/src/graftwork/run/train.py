@@ -1,23 +1,31 @@
 """`graftwork.train`: one run or several stages, in this process or in new ones."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from graftwork.errors import OptionError, TrainingError
+from graftwork.manager import Hooks
 from graftwork.model.hardware import choose_device
 from graftwork.model.loading import Loader
 from graftwork.model.processes import Processes, join, launched
 from graftwork.run.assembly import Assembly
 from graftwork.run.hub import Destination
-from graftwork.run.launcher import launch
+from graftwork.run.launcher import companion, launch
+from graftwork.run.online.sides import explore
 from graftwork.run.options import Settings
-from graftwork.run.recipe import option_layers, resolve
+from graftwork.run.recipe import Recipe, option_layers, resolve
 from graftwork.run.result import Run
 from graftwork.run.stages import train_stages
 from graftwork.run.storage.folder import Folder, output_path
+from graftwork.run.training import Training
+from graftwork.terminal import silenced
+
+Layer = Mapping[str, Any]
 
 
 def train(algorithm: Any = None, /, **options: Any) -> Run:
@@ -37,29 +45,64 @@ def _join(settings: Settings) -> Processes:
     return join(choose_device(launched()), settings.ddp_timeout)
 
 
-def _train(algorithm: Any, *layers: Mapping[str, Any]) -> Run:
+def _train(algorithm: Any, *layers: Layer) -> Run:
     recipe = resolve(algorithm, *layers)
     settings, path = recipe.settings, output_path(recipe.settings.output_dir)
-    loader, wanted = Loader({}, settings.trust_remote_code), settings.num_processes or launched()
-    if wanted != launched():
-        if launched() > 1:
-            raise OptionError(
-                f"num_processes is {wanted}, but the launcher started {launched()}. Remove it."
-            )
+    explorer = partial(_explore, algorithm, *layers) if settings.mode == "async" else None
+    wanted, known = settings.num_processes or launched(), {}
+    if settings.mode == "explore":
+        explore(Assembly(recipe, Processes(), is_explorer=True), is_alone=True)
+    elif settings.launcher is not None:
+        hooks = Hooks(recipe.plugins)
+        hooks.shared["settings"] = MappingProxyType(recipe.core_options())
+        hooks.one("graftwork_launch")(
+            train=partial(_launched, algorithm, *layers), explore=explorer
+        )
+    elif wanted == launched():
+        known = _train_here(recipe, explorer)
+    elif launched() > 1:
+        raise OptionError(
+            f"num_processes is {wanted}, but the launcher started {launched()}. Remove it."
+        )
+    else:
         launch(partial(_train, algorithm, *layers), wanted)
-        return Run(path, loader)
+    return Run(path, Loader({}, settings.trust_remote_code), **known)
 
+
+def _launched(algorithm: Any, *layers: Layer) -> None:
+    """One of the trainer's processes, under a launcher that starts the explorers too."""
+    _train_here(resolve(algorithm, *layers), None)
+
+
+def _explore(algorithm: Any, *layers: Layer) -> None:
+    """An explorer that was started with its trainer, which reports for both."""
+    with silenced():
+        explore(
+            Assembly(resolve(algorithm, *layers), Processes(), is_explorer=True), is_alone=False
+        )
+
+
+def _train_here(recipe: Recipe, explorer: Callable[[], None] | None) -> dict[str, Any]:
+    settings = recipe.settings
     processes = _join(settings)
-    folder = Folder(path, processes)
+    folder = Folder(output_path(settings.output_dir), processes)
     try:
-        with processes.watched(), folder.claimed(resume=settings.resume):
+        with processes.watched(), folder.claimed(resume=settings.resume), ExitStack() as stack:
+            # Before the assembly, which may change a model or tokenizer that the explorer is sent.
+            beside: AbstractContextManager[Callable[[], None]] = nullcontext(lambda: None)
+            if explorer is not None and processes.is_main and not folder.is_finished:
+                samples_here = settings.sampler is None and settings.learner is None
+                beside = companion(explorer, competes=samples_here and recipe.schedule.lead > 0)
+            watches: list[Callable[[], None]] = []
+            processes.together(lambda: watches.append(stack.enter_context(beside)))
             assembly = Assembly(recipe, processes)
             destination = Destination(settings, folder)
-            known = assembly.train(folder)
+            known = Training(assembly, folder, watches[0]).carry_out()
+            stack.close()
             destination.push([folder.record])
     except torch.OutOfMemoryError as error:
         raise TrainingError(
             "The device ran out of memory.\nLower microbatch_tokens or set gradient_checkpointing: "
             "neither changes the result, and resume allows both."
         ) from error
-    return Run(path, loader, **known)
+    return known

@@ -1,5 +1,7 @@
 """Turns one step's examples into a gradient, in micro-batches that cannot change it."""
 
+from math import nan
+
 import attrs
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from graftwork.batch import Batch, select
 from graftwork.errors import PluginError
 from graftwork.manager import Hooks
 from graftwork.model.scorer import FILLER
-from graftwork.records import Step
+from graftwork.records import FULL_LOGPROBS, Step
 from graftwork.run.engines.local import Engine
 from graftwork.run.metrics import Means
 from graftwork.run.objective import LOGPROBS, OLD_LOGPROBS, Objective, Plan, active
@@ -25,7 +27,9 @@ class Work:
     metrics: Means
     """From sampling, rewards and collate."""
     old_logprobs: Tensor | None = None
-    """Needed only if the policy has changed since the batch was collated."""
+    """Needed only if the policy has changed since the batch was sampled or collated."""
+    versions: tuple[int, ...] = ()
+    """Of the policy that sampled each of its groups."""
 
 
 class Trainer:
@@ -47,6 +51,20 @@ class Trainer:
         part, where = select(batch, sorted(needed))
         old = torch.zeros(len(batch.ids), device=batch.ids.device)
         old[where["token"]] = self._scorer.frozen(part.sequences, [LOGPROBS])[LOGPROBS]
+        return attrs.evolve(work, old_logprobs=old)
+
+    def inherit(self, work: Work, steps: list[Step]) -> Work:
+        """For stale groups, whose policy is gone: its log-probs are those that the sampler gave.
+
+        Where there are none, as in an expert's rows or a corrected answer, the present policy's.
+        """
+        given: list[float] = []
+        for sequence in work.batch.sequences:
+            own = sequence.extras.get(FULL_LOGPROBS, sequence.extras.get("sampler_logprobs", nan))
+            given += own if isinstance(own, tuple) else [own] * sequence.num_trained
+        old = torch.tensor(given, device=work.batch.ids.device)
+        if old.isnan().any():
+            old = torch.where(old.isnan(), self.freeze(work, steps).old_logprobs, old)  # type: ignore[arg-type]
         return attrs.evolve(work, old_logprobs=old)
 
     def accumulate(

@@ -1,10 +1,27 @@
 """Puts a run's plugins together with the core's defaults, and refuses what cannot work."""
 
+import attrs
+
 from graftwork.errors import OptionError, PluginError
 from graftwork.manager import Hooks, Plugin
-from graftwork.run.explorer import SingleTurn
+from graftwork.run.online.explorer import SingleTurn
+from graftwork.run.online.reward_funcs import RewardFuncs
 from graftwork.run.recipe import Recipe
-from graftwork.run.reward_funcs import RewardFuncs
+
+_BACKEND_HOOKS = {
+    "sampler": "graftwork_sampler",
+    "buffer": "graftwork_buffer",
+    "learner": "graftwork_learner",
+    "launcher": "graftwork_launch",
+}
+
+
+def with_rows(recipe: Recipe, hooks: Hooks) -> Recipe:
+    """The recipe with the dataset that one of its plugins brings, if one does."""
+    if not hooks.all("graftwork_dataset"):
+        return recipe
+    dataset = hooks.one("graftwork_dataset")()
+    return attrs.evolve(recipe, settings=attrs.evolve(recipe.settings, dataset=dataset))
 
 
 def wire(recipe: Recipe, rewards: RewardFuncs) -> Hooks:
@@ -12,6 +29,14 @@ def wire(recipe: Recipe, rewards: RewardFuncs) -> Hooks:
     collate = hooks.one("graftwork_collate")
     if not hooks.all("graftwork_loss"):
         raise PluginError(f'The algorithm "{name}" must implement graftwork_loss.')
+    for plugin in recipe.plugins:
+        for kind, hook in _BACKEND_HOOKS.items():
+            has_it = hasattr(plugin.target, hook)
+            if plugin.kind == kind and not has_it:
+                raise PluginError(f'The {kind} "{plugin.name}" lacks {hook}.')
+            is_own = plugin.kind == kind or (plugin.kind, kind) == ("learner", "sampler")
+            if has_it and not is_own:
+                raise OptionError(f'"{plugin.name}" is a {kind}. Name it as --{kind}.')
     samplers, rewarders = hooks.all("graftwork_rollout"), hooks.all("graftwork_reward")
 
     if not recipe.algorithm.online:
@@ -23,8 +48,11 @@ def wire(recipe: Recipe, rewards: RewardFuncs) -> Hooks:
             raise PluginError(f"{collate} asks for groups. Declare Algorithm(online=True).")
         return hooks
 
-    if recipe.settings.rollout is not None and not samplers:
-        raise PluginError(f'The rollout "{recipe.plugins[-1].name}" lacks graftwork_rollout.')
+    for plugin in recipe.plugins:
+        if plugin.kind == "rollout" and not samplers:
+            raise PluginError(f'The rollout "{plugin.name}" lacks graftwork_rollout.')
+        if plugin.kind == "learner" and not hooks.all("graftwork_sampler"):
+            raise OptionError(f'The learner "{plugin.name}" cannot sample, which {name} needs.')
     if recipe.algorithm.needs_reward and not (samplers or rewarders or rewards.functions):
         raise OptionError(f"{name} needs a reward. Give one as --reward_funcs file.py:function.")
     single_turn = [] if samplers else [Plugin("single turn", SingleTurn())]

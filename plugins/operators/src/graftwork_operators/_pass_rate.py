@@ -85,8 +85,10 @@ def graftwork_setup(
 
 
 @gw.hookimpl
-def graftwork_select(count: int, state: dict[str, Any], notify: Callable[[str], None]) -> list[int]:
-    if state["awaited"]:
+def graftwork_select(
+    count: int, settings: Mapping[str, Any], state: dict[str, Any], notify: Callable[[str], None]
+) -> list[int]:
+    if state["awaited"] and settings["mode"] == "sync":  # else they may still be on their way
         notify(
             "pass-rate learnt nothing about some tasks that it chose: they failed, or an operator "
             "before it left them out. If `groups/removed_by` shows one, name pass-rate first."

@@ -4,7 +4,7 @@ loss per token = -min(r * A, clip(r) * A) + vf_coef * max((V - R)^2, (clip(V) - 
 r = policy / old policy;  A, R = GAE's advantage and return, from reward - kl_coef * KL
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -109,10 +109,14 @@ def graftwork_collate(
 
 
 @gw.hookimpl
-def graftwork_loss(batch: gw.Batch, scores: gw.Scores, options: Options) -> gw.Loss:
+def graftwork_loss(
+    batch: gw.Batch, scores: gw.Scores, options: Options, settings: Mapping[str, Any]
+) -> gw.Loss:
     policy, values, frozen = scores["policy"], scores["value"].values, batch.extras  # [T] each
 
-    log_ratio = policy.logprobs - frozen["old_logprobs"]
+    # Collate's own scores spare the core a pass, if the policy that it met is the one that sampled.
+    then = policy.old_logprobs if settings["stale_samples"] else frozen["old_logprobs"]
+    log_ratio = policy.logprobs - then
     ratio, reach = log_ratio.exp(), options.cliprange
     free, held = (-frozen["advantages"] * r for r in (ratio, ratio.clamp(1 - reach, 1 + reach)))
 

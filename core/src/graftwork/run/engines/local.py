@@ -51,10 +51,12 @@ class Engine:
         trained = [p for group in self._optimizer.param_groups for p in group["params"]]
         return float(self.whole(nn.utils.clip_grad_norm_(trained, self._max_norm)))
 
-    def update(self, *, apply: bool) -> None:
+    def update(self, *, apply: bool) -> float | None:
+        """Returns the gradient's norm, if that is known only now."""
         if apply:
             self._optimizer.step()
         self._optimizer.zero_grad()
+        return None
 
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor.detach()

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from graftwork.errors import OptionError
-from graftwork.model.adapters import is_adapted
-from graftwork.model.saving import save_model
-from graftwork.run.engines.local import Engine
 from graftwork.run.storage import codec
 from graftwork.run.storage.files import (
     DRAFT,
@@ -26,7 +23,7 @@ from graftwork.run.storage.files import (
     writing,
 )
 from graftwork.run.storage.folder import METRICS, Folder
-from graftwork.run.storage.weights import save_tensors
+from graftwork.run.storage.keeper import Keeper
 
 _MANIFEST = "checkpoint.json"
 _DAMAGED = "Restore it, or delete that checkpoint to go on from the one before."
@@ -55,20 +52,17 @@ def read_state(path: Path, device: torch.device) -> dict[str, Any]:
 @attrs.frozen
 class Checkpoints:
     folder: Folder
-    engine: Engine
-    tokenizer: Any
-    changing: Mapping[str, Collection[str]]
-    """For each model, the weights that a resumed run cannot get from where it first did."""
+    keeper: Keeper
     limit: int | None
 
     def save(self, step: int, state: Mapping[str, Any], best: int | None, *, keep: bool) -> Path:
         """Without `keep`, the checkpoint stays only while it is the best or the latest."""
-        root, processes = self.folder.path, self.engine.scorer.processes
+        root, processes = self.folder.path, self.folder.processes
         path, draft = root / f"checkpoint-{step}", root / DRAFT
 
         def begin() -> None:
             with writing(root):
-                save_model(self.engine.policy.model, self.tokenizer, new_draft(root), weights=False)
+                new_draft(root)
 
         def commit() -> None:
             tensors: dict[str, Tensor] = {}
@@ -86,12 +80,8 @@ class Checkpoints:
                 draft.rename(path)
                 flush(root)
 
-        if is_adapted(self.engine.policy.model):
-            with self.engine.gathered(trained_only=True):
-                processes.on_main(begin)
-        else:
-            processes.on_main(begin)
-        updates = save_tensors(self.engine, self.changing, draft)
+        processes.on_main(begin)
+        updates = self.keeper.write(draft)
         processes.on_main(commit)
         self.prune(best)
         return path
@@ -106,7 +96,7 @@ class Checkpoints:
                     found[step].rename(new_draft(self.folder.path) / "old")
                     shutil.rmtree(self.folder.path / DRAFT)
 
-        self.engine.scorer.processes.on_main(prune)
+        self.folder.processes.on_main(prune)
 
 
 def _is_kept(path: Path) -> bool:

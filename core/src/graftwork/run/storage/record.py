@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,9 +12,9 @@ import importlib_metadata as metadata
 from graftwork.data.dataset import Dataset
 from graftwork.errors import OptionError
 from graftwork.run.adaptation import changed_fields
+from graftwork.run.online.reward_funcs import has_options
 from graftwork.run.options import ProcessOptions, SavingOptions
 from graftwork.run.recipe import Recipe
-from graftwork.run.reward_funcs import has_options
 
 _LIBRARIES = ("graftwork", "torch", "transformers", "tokenizers", "peft")
 
@@ -21,6 +22,7 @@ OPERATIONAL = {
     *attrs.fields_dict(SavingOptions),
     *attrs.fields_dict(ProcessOptions),
     *("output_dir", "callbacks", "microbatch_tokens", "gradient_checkpointing", "sampler_rows"),
+    *("mode", "buffer", "sync_timeout", "sampler", "sampler_tolerance"),
 }
 """The options that say how a run is carried out, and not what it computes."""
 
@@ -29,7 +31,10 @@ _LOCATIONS = {"model", "ref_model", "tokenizer", "chat_template_path", "dataset"
 
 
 def described(value: Any) -> Any:
-    """An option as JSON: objects and rows by name, and no access token."""
+    """An option as JSON: objects and rows by name, and no access token or password."""
+    if isinstance(value, str) and re.match(r"[\w+]+://", value):
+        value = re.sub(r"(?<=://)([^:/]*):.*@", r"\1:<hidden>@", value)
+        return re.sub(r"(password=)[^&]*", r"\1<hidden>", value)
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, os.PathLike):
@@ -60,12 +65,20 @@ def describe_run(
     addons += filter(has_options, recipe.rewards)
     options = described(recipe.core_options()) | described(algorithm.options)
     options |= {addon.name: described(_fields(addon.options)) for addon in addons}
+    operational = [a.name for a in addons if a.kind in ("sampler", "buffer", "launcher")]
+    operational += [
+        f"{addon.name}.{field.name}"
+        for addon in addons
+        for field in attrs.fields(type(addon.options))
+        if not field.eq
+    ]
     given = {name.partition(".")[0] for name in recipe.given}
     prints = {name: dataset and dataset.fingerprint for name, dataset in datasets.items()}
     return {
         "algorithm": algorithm.name,
         "addons": [addon.name for addon in addons],
         "options": options,
+        "operational": operational,
         "given": [name for name in options if name.replace("-", "_") in given],
         "packages": {
             "python": platform.python_version(),
@@ -78,12 +91,31 @@ def describe_run(
     }
 
 
+def _free(record: Mapping[str, Any]) -> set[str]:
+    return {*OPERATIONAL, *_LOCATIONS, *record["other_fingerprints"], *record["operational"]}
+
+
+def identity(record: Mapping[str, Any]) -> dict[str, Any]:
+    """What the sides of one run agree on, by name."""
+    options: dict[str, Any] = {}
+    free = _free(record)
+    for name, value in record["options"].items():
+        if name in record["addons"] and name not in free:
+            options |= {f"{name}.{key}": own for key, own in value.items()}
+        else:
+            options[name] = value
+    own = {"algorithm": record["algorithm"], "the dataset": record["data_fingerprint"][:12]}
+    return own | {name: value for name, value in options.items() if name not in free}
+
+
 def check_same(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: Any) -> None:
     """Refuse to resume with options or data that would make it another run."""
     if "stages" in earlier or earlier["algorithm"] != now["algorithm"]:
         kind = "stages" if "stages" in earlier else earlier["algorithm"]
         refuse(folder, [f"it is a run of {kind}, not of {now['algorithm']}"])
-    free = OPERATIONAL | _LOCATIONS | now["other_fingerprints"].keys()
+    free = _free(now)
+    if len({record["options"].get("mode", "sync") == "sync" for record in (earlier, now)}) > 1:
+        free.remove("mode")
     if earlier["status"] == "failed" and "best" not in earlier:  # it may have been misspelt
         free |= {"metric_for_best_model"}
     changes = []
@@ -94,6 +126,7 @@ def check_same(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: Any) 
             continue
         if isinstance(old, dict) and isinstance(value, dict) and name in now["addons"]:
             differing = [key for key in old if old[key] != value.get(key, old[key])]
+            differing = [key for key in differing if f"{name}.{key}" not in free]
             changes += [f"{name}.{key} was {old[key]!r} and is {value[key]!r}" for key in differing]
         else:
             changes.append(f"{name} was {old!r} and is {value!r}")

@@ -24,7 +24,9 @@ Entries = dict[str, tuple[int, Callable[[], Tensor]]]
 """Each tensor's size, and the collective that makes it whole."""
 
 
-def save_tensors(engine: Engine, changing: Mapping[str, Collection[str]], folder: Path) -> Any:
+def save_tensors(
+    engine: Engine, changing: Mapping[str, Collection[str]], folder: Path, *, moments: bool = True
+) -> Any:
     """Write the `changing` weights of each model and their moments. Returns AdamW's step counts."""
     model: Entries = {}
     training: Entries = {}
@@ -40,7 +42,7 @@ def save_tensors(engine: Engine, changing: Mapping[str, Collection[str]], folder
             parameter, key = engine.parameters[owner][name], f"{owner}/{name}"
             if owner != "policy" or not model:
                 training[key] = parameter.numel(), partial(engine.whole, parameter)
-            if parameter.requires_grad and (count := engine.updates(parameter)):
+            if moments and parameter.requires_grad and (count := engine.updates(parameter)):
                 updates[key] = count
                 for moment in MOMENTS:
                     whole = partial(engine.moment, parameter, moment)

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -98,7 +98,7 @@ class RewardFuncs:
     @hookimpl
     def graftwork_reward(
         self, groups: list[Group], step: Step, settings: Any, notify: Any
-    ) -> Awaitable[dict[str, Any]]:
+    ) -> Coroutine[Any, Any, dict[str, Any]]:
         """Calls the sync functions now, and leaves the async ones to be awaited together."""
         pairs = [(group.task.row, rollout) for group in groups for rollout in group.rollouts]
         columns = [{**row.columns, **rollout.info} for row, rollout in pairs]
@@ -112,7 +112,7 @@ class RewardFuncs:
             function = self.functions[name]
             offered: dict[str, Any] = {n: [own.get(n) for own in columns] for n in names}
             offered |= {
-                "prompts": [row.columns.get("prompt") for row, _ in pairs],
+                "prompts": [own.get("prompt") for own in columns],
                 "completions": [rollout.completion for _, rollout in pairs],
                 "completion_ids": [list(rollout.sampled_ids) for _, rollout in pairs],
                 "trainer_state": SimpleNamespace(global_step=step.number - 1, max_steps=step.total),

@@ -1,0 +1,99 @@
+"""Refuses options that are missing, and options that the others would make idle."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from graftwork.errors import OptionError
+from graftwork.run.options import Settings
+
+_LOADING_OPTIONS = {
+    "dtype": "Use precision.",
+    "torch_dtype": "Use precision.",
+    "device_map": "The device is chosen automatically.",
+    "trust_remote_code": "It is an option of its own.",
+    "quantization_config": "Use load_in_4bit.",
+}
+
+
+def check_options(settings: Settings, given: Mapping[str, Any], has_own_rows: bool) -> None:
+    for name in ("model", *["dataset"] * (not has_own_rows)):
+        if getattr(settings, name) is None:
+            raise OptionError(f"{name} is required. Give it as --{name} or in the config.")
+    for name in settings.model_init_kwargs.keys() & _LOADING_OPTIONS.keys():
+        raise OptionError(f"model_init_kwargs cannot set {name}. {_LOADING_OPTIONS[name]}")
+    weights, functions = settings.reward_weights, settings.reward_funcs
+    if weights is not None and len(weights) != len(functions):
+        raise OptionError(
+            f"There are {len(weights)} reward_weights for {len(functions)} reward_funcs. "
+            "Give one for each."
+        )
+    evaluates = settings.eval_dataset is not None or settings.eval_split is not None
+    lora = [name for name in attrs.fields_dict(Settings) if name.startswith("lora_")]
+    judging = ("metric_for_best_model", "greater_is_better", "load_best_model_at_end")
+    idle = {
+        **dict.fromkeys(
+            (*lora, "use_dora", "use_rslora"),
+            settings.peft_config is not None and "peft_config describes the whole adapter",
+        ),
+        "peft_config": settings.use_peft is False and settings.peft_config and "use_peft is false",
+        **dict.fromkeys(
+            ("bnb_4bit_quant_type", "use_bnb_nested_quant"),
+            not settings.load_in_4bit and "load_in_4bit is not set",
+        ),
+        "load_in_4bit": settings.load_in_4bit
+        and hasattr(settings.model, "config")
+        and "the model is already loaded",
+        **{
+            name: getattr(settings, name) and not settings.eval_steps and "eval_steps is not set"
+            for name in (*judging, "early_stopping_patience")
+        },
+        **dict.fromkeys(
+            ("ref_model_sync_steps", "ref_model_mixup_alpha"),
+            not settings.sync_ref_model and "sync_ref_model is not set",
+        ),
+        "precompute_ref_log_probs": settings.precompute_ref_log_probs
+        and (settings.sync_ref_model or settings.reward_funcs or settings.rollout)
+        and "the reference changes, or no sequence comes twice",
+        "early_stopping_threshold": not settings.early_stopping_patience
+        and "early_stopping_patience is not set",
+        **dict.fromkeys(
+            ("hub_model_id", "hub_private_repo"),
+            "push_to_hub" not in given and "push_to_hub is not set",
+        ),
+        "warmup_steps": settings.warmup_steps
+        and settings.lr_scheduler_type == "constant"
+        and "a constant schedule has no warm-up, but constant_with_warmup has",
+        "eval_fraction": settings.eval_fraction and evaluates and "other rows are evaluated on",
+        "eval_steps": settings.eval_steps
+        and not (evaluates or settings.eval_fraction)
+        and "there is no eval_dataset, eval_split or eval_fraction",
+        "model_init_kwargs": settings.model_init_kwargs
+        and hasattr(settings.model, "config")
+        and "the model is already loaded",
+        "chat": not settings.chat and settings.system_prompt and "system_prompt implies chat",
+        **dict.fromkeys(
+            ("adam_beta1", "adam_beta2", "adam_epsilon"), settings.optim == "sgd" and "optim is sgd"
+        ),
+        "dataset": has_own_rows and "a plugin of the run brings the rows",
+        "sampler_tolerance": settings.sampler is None and "sampler is not set",
+        "sampler": settings.sampler and settings.learner and "the learner samples",
+        "max_buffered": settings.mode == "sync" and "mode is sync",
+        "sync_timeout": settings.mode == "sync"
+        and not (settings.buffer or settings.replay_fraction)
+        and "mode is sync, and there is no buffer",
+        **dict.fromkeys(
+            ("replay_priority", "replay_max_uses"),
+            not settings.replay_fraction and "replay_fraction is not set",
+        ),
+        "replay_fraction": settings.replay_fraction
+        and settings.replay_fraction * settings.batch_size < 1 - 1e-9
+        and "it is less than one group of batch_size",
+        "launcher": settings.launcher
+        and settings.mode in ("explore", "train")
+        and f"it starts both sides of a run, and mode is {settings.mode}",
+    }
+    for name, reason in idle.items():
+        if reason and name in given:
+            raise OptionError(f"{name} would have no effect: {reason}. Remove it.")

@@ -1,0 +1,113 @@
+"""Exploring in the trainer's own processes, each of which takes a share of the tasks."""
+
+import asyncio
+import pickle
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import attrs
+
+from graftwork.backends import Outcome
+from graftwork.model.sampler import Sampler
+from graftwork.records import Rollout, Step, Task
+from graftwork.run import signals
+from graftwork.run.engines.local import Engine
+from graftwork.run.metrics import Means
+from graftwork.run.online.explorer import Explorer, Sample
+from graftwork.run.online.samplers import Served
+from graftwork.run.online.versions import Publisher
+
+T = TypeVar("T")
+
+
+class Inline:
+    def __init__(
+        self,
+        explorer: Explorer,
+        engine: Engine,
+        sampler: Served | Callable[..., Sampler],
+        publisher: Publisher,
+    ) -> None:
+        self._explorer, self._engine = explorer, engine
+        self._sampler, self._publisher = sampler, publisher
+        self._processes = engine.scorer.processes
+        # One event loop for the whole run: an async reward's client is bound to its first loop.
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._thread = ThreadPoolExecutor(1)
+
+    def explore(
+        self, tasks: list[Task], step: Step, version: int, lineage: int
+    ) -> tuple[list[Outcome], Means]:
+        """With the policy as it is now, at `version`. Also gives what the hooks logged."""
+        processes, logged, sampler = self._processes, Means(), self._sampler
+        own, step = tasks[processes.rank :: processes.count], attrs.evolve(step, log=logged.log)
+        sample: Sample
+        with ExitStack() as stack:
+            if isinstance(sampler, Served):
+                # A server is told once, so only the main process talks to it.
+                own, sample = tasks * processes.is_main, sampler.sample
+                path = self._publisher.publish(version, lineage)
+                if processes.on_main(lambda: sampler.version != version):
+                    load = partial(self._load, sampler, path, version)
+                    processes.on_main(lambda: off_any_loop(load, self._thread))
+            else:
+                policy = stack.enter_context(self._engine.gathered())
+                sample = sampler(policy, version=version).sample
+            shares = processes.together(
+                lambda: off_any_loop(lambda: self._explore(own, step, sample), self._thread)
+            )
+        found = {number: parts for share in shares for number, parts in share.items()}
+        outcomes = [
+            Outcome(task=task, rollouts=found[task.number][0], failure=found[task.number][1])
+            for task in tasks
+        ]
+        return outcomes, Means.of(*processes.gather(logged.sums()))
+
+    def _load(self, sampler: Served, path: Path, version: int) -> None:
+        self._runner.run(sampler.load(path, version))
+
+    def _explore(
+        self, tasks: list[Task], step: Step, sample: Sample
+    ) -> dict[int, tuple[tuple[Rollout, ...], str | None]]:
+        if not tasks:
+            return {}
+        explorer, run = self._explorer, self._runner.run
+        rolling = explorer.roll_out(tasks, step, sample)
+        outcomes = run(rolling if step.evaluating else signals.interruptible(rolling))
+        # Between two runs of the loop, so that a sync reward may start a loop of its own.
+        outcomes = run(explorer.rewarded(outcomes, explorer.call_rewards(outcomes, step)))
+        sent = (lambda rollout: rollout) if self._processes.count == 1 else _sendable
+        return {o.task.number: (tuple(map(sent, o.rollouts)), o.failure) for o in outcomes}
+
+    def close(self) -> None:
+        def close() -> None:
+            with self._runner:
+                if isinstance(self._sampler, Served):
+                    self._runner.run(self._sampler.close())
+
+        with self._thread:
+            off_any_loop(close, self._thread)
+
+
+def off_any_loop(function: Callable[[], T], thread: ThreadPoolExecutor) -> T:
+    """In this thread, where rewards can use signals, unless a notebook's loop runs here."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return thread.submit(function).result()
+    return function()
+
+
+def _sendable(rollout: Rollout) -> Rollout:
+    """Without what in its `info` cannot leave a process, such as a live environment."""
+    info = {}
+    for name, value in rollout.info.items():
+        with suppress(Exception):  # an object's own pickling may raise anything
+            info[name] = pickle.loads(pickle.dumps(value))
+    return attrs.evolve(rollout, info=info)

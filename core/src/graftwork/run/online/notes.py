@@ -1,0 +1,54 @@
+"""What the two sides tell each other in the notes of orders and outcomes. Buffers store them, so
+a field may be added, with a default, but none may change."""
+
+import base64
+import json
+from typing import Any, Self
+
+import attrs
+import safetensors.torch
+import torch
+
+from graftwork.run.storage import codec
+
+
+class _Note:
+    def dumps(self) -> str:
+        return json.dumps(attrs.asdict(self))  # type: ignore[arg-type]
+
+    @classmethod
+    def loads(cls, text: str) -> Self:
+        return cls(**json.loads(text or "{}"))
+
+
+@attrs.frozen(kw_only=True)
+class OrderNote(_Note):
+    weights: str
+    """The folder of versions."""
+    lineage: int
+    """A hash of the losses and gradient norms so far. A step that a resumed run takes again gives
+    the same version number, but has this too only if it gave the same weights."""
+    states: list[Any]
+    """The state of the plugins that read theirs while exploring, from `pack`."""
+
+
+@attrs.frozen(kw_only=True)
+class OutcomeNote(_Note):
+    lineage: int | None = None
+    """That of its order."""
+    model: str | None = None
+    """The fingerprint of the model that the explorer started from, if it has one."""
+    logged: dict[str, Any] = attrs.field(factory=dict)
+    """The sums of metrics."""
+    notices: list[str] = attrs.field(factory=list)
+
+
+def pack(states: dict[str, Any]) -> list[Any]:
+    tensors: dict[str, torch.Tensor] = {}
+    content = codec.encode(states, tensors)
+    return [content, base64.b64encode(safetensors.torch.save(tensors)).decode()]
+
+
+def unpack(packed: list[Any], device: torch.device) -> dict[str, Any]:
+    tensors = safetensors.torch.load(base64.b64decode(packed[1]))
+    return dict(codec.decode(packed[0], tensors, device))

@@ -1,0 +1,130 @@
+"""Lets a side into a buffer only if the buffer is its run's."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+import graftwork as gw
+from graftwork_buffer import _tables as tables
+from graftwork_buffer._database import Database, url_of
+from graftwork_buffer._members import Member, is_alive
+
+_ANEW = "Give this run an empty database or another output_dir"
+
+
+def vocabulary_of(tokenizer: Any) -> str:
+    """Ids mean the same text only under the same vocabulary."""
+    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+
+
+def differences(stored: str, identity: Mapping[str, Any]) -> list[str]:
+    """An option that only one release has is no difference."""
+    theirs, ours = json.loads(stored), json.loads(json.dumps(identity))
+    return [
+        f"{name} is {theirs[name]!r} there and {value!r} here"
+        for name, value in ours.items()
+        if theirs.get(name, value) != value
+    ]
+
+
+def admit(
+    identity: Mapping[str, Any], side: str, settings: Mapping[str, Any], encoder: Any
+) -> Member:
+    url = url_of(settings["buffer"], settings["output_dir"])
+    if url.drivername == "sqlite":
+        with suppress(OSError):  # opening it will say why
+            Path(str(url.database)).parent.mkdir(parents=True, exist_ok=True)
+    database = Database(url, settings["sync_timeout"])
+    home = json.dumps(os.path.realpath(os.path.expanduser(settings["output_dir"])))
+    about = {
+        "model": str(getattr(settings["model"], "name_or_path", settings["model"])),
+        "vocabulary": vocabulary_of(encoder.tokenizer),
+        "temperature": settings["temperature"],
+    }
+    # Such an explorer was started with its trainer, which may yet empty the buffer.
+    follows = side == "explore" and settings["mode"] == "async"
+    member = Member(
+        database,
+        side,
+        settings["sync_timeout"],
+        follows=follows,
+        is_own=lambda run: not differences(run.identity, identity),
+    )
+
+    def enter(connection: sa.Connection) -> None:
+        run = connection.execute(sa.select(tables.run)).first()
+        if run is None or (not follows and _is_void(connection, run, identity, settings, home)):
+            for table in {*tables.metadata.sorted_tables} - {tables.members}:
+                connection.execute(table.delete())
+            values = {"identity": json.dumps(identity), "about": json.dumps(about)}
+            connection.execute(
+                tables.run.insert().values(format_version=tables.FORMAT_VERSION, **values)
+            )
+        elif not follows:
+            _check(connection, database.name, run, identity, side, settings, home)
+        if side != "explore":
+            connection.execute(tables.run.update().values(trainer=home))
+        member.enter(connection)
+
+    try:
+        database.create(enter)
+    except BaseException:
+        database.close()
+        raise
+    return member
+
+
+def _has(connection: sa.Connection, *conditions: Any) -> bool:
+    return bool(connection.scalar(sa.select(sa.exists().where(*conditions))))
+
+
+def _is_void(
+    connection: sa.Connection,
+    run: Any,
+    identity: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    home: str,
+) -> bool:
+    """Whether all that it holds is of an attempt that came to nothing."""
+    if run.committed or run.finished:
+        return False
+    if settings["mode"] in ("sync", "async") and run.trainer == home and not settings["resume"]:
+        return True  # it ended before its first step, or the folder would have asked for resume
+    has_groups = _has(connection, tables.tasks.c.state == "stored")
+    return bool(differences(run.identity, identity)) and not (
+        has_groups or _has(connection, is_alive())
+    )
+
+
+def _check(
+    connection: sa.Connection,
+    name: str,
+    run: Any,
+    identity: Mapping[str, Any],
+    side: str,
+    settings: Mapping[str, Any],
+    home: str,
+) -> None:
+    if found := differences(run.identity, identity):
+        raise gw.OptionError(
+            f"The buffer {name} is another run's: {'; '.join(found)}.\n"
+            f"Start all sides of a run with the same options. {_ANEW}."
+        )
+    if side == "explore":
+        return
+    place = json.loads(run.trainer or "null")
+    if run.trainer != home and _has(connection, is_alive(), tables.members.c.side != "explore"):
+        raise gw.OptionError(f"The trainer of {place} is using the buffer {name}.\n{_ANEW}.")
+    has_checkpoint = any(Path(json.loads(home)).glob("checkpoint-*"))
+    is_same = settings["resume"] and (has_checkpoint or run.trainer == home)
+    if (run.committed or run.finished) and not is_same:
+        raise gw.OptionError(
+            f"The buffer {name} has been trained on, by the run in {place}.\n{_ANEW}. To train on "
+            "its groups again, set rollout to stored."
+        )

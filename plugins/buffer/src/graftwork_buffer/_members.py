@@ -1,0 +1,114 @@
+"""One side's presence in a buffer, and what it knows of the other side."""
+
+import json
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import sqlalchemy as sa
+
+import graftwork as gw
+from graftwork_buffer._database import NOW, Database
+from graftwork_buffer._tables import members, run
+
+BEAT = 1.0
+LEASE = 10
+"""Seconds of silence after which a side counts as gone, and an explorer's tasks go to others. If it
+was only slow, they are explored twice and stored once."""
+_ERRORS = (gw.OptionError, gw.DataError, gw.ModelError, gw.PluginError)
+
+
+def is_alive() -> sa.ColumnElement[bool]:
+    return members.c.seen > NOW - LEASE
+
+
+class Member:
+    def __init__(
+        self,
+        database: Database,
+        side: str,
+        timeout: float,
+        *,
+        follows: bool,
+        is_own: Callable[[Any], bool],
+    ) -> None:
+        self.database, self.side, self.id = database, side, uuid.uuid4().hex
+        self._timeout, self._follows, self.is_own = timeout, follows, is_own
+        self._other = "trainer" if side == "explore" else "explorer"
+        self._old_failures: set[str] = set()
+        self._last_met, self._has_said = time.monotonic(), False
+        self._was_finished = False
+        self._stop = threading.Event()
+
+    def enter(self, connection: sa.Connection) -> None:
+        failed = sa.select(members.c.id).where(members.c.error.is_not(None))
+        self._old_failures = set(connection.scalars(failed))
+        self._was_finished = self._follows and bool(connection.scalar(sa.select(run.c.finished)))
+        connection.execute(members.delete().where(members.c.id == self.id))
+        connection.execute(members.insert().values(id=self.id, side=self.side, seen=NOW))
+
+    def update(self, **values: Any) -> sa.Update:
+        return members.update().where(members.c.id == self.id).values(**values)
+
+    def start(self) -> None:
+        alive = self.update(seen=NOW).where(members.c.seen > 0)
+
+        def beat() -> None:
+            while not self._stop.wait(BEAT):
+                with suppress(gw.GraftworkError):  # whoever needs the database will say so
+                    self.database.write(lambda own: own.execute(alive), patient=False)
+
+        threading.Thread(target=beat, daemon=True).start()
+
+    def is_finished(self, connection: sa.Connection) -> bool:
+        """An explorer that came with its trainer waits for that one's word."""
+        finished = bool(connection.scalar(sa.select(run.c.finished)))
+        self._was_finished &= finished
+        return finished and not self._was_finished
+
+    def watch(self, connection: sa.Connection) -> None:
+        """Raise the other side's error, or one for its absence."""
+        if self.side == "both":
+            return
+        others = (members.c.side == "explore") != (self.side == "explore")
+        query = sa.select(members.c.id, members.c.error, is_alive().label("alive"))
+        rows = connection.execute(query.where(others, is_alive() | members.c.error.is_not(None)))
+        found = rows.all()
+        for row in found:
+            if row.error and row.id not in self._old_failures:
+                name, message = json.loads(row.error)
+                kind = next((k for k in _ERRORS if k.__name__ == name), gw.TrainingError)
+                raise kind(f"The {self._other} failed: {message}")
+        if any(row.alive for row in found):
+            self._last_met, self._has_said = time.monotonic(), False
+        absent = time.monotonic() - self._last_met
+        mode = "train" if self.side == "explore" else "explore"
+        if absent > self._timeout:
+            raise gw.TrainingError(
+                f"No {self._other} has been at the buffer {self.database.name} for "
+                f"{self._timeout:g} seconds, which is sync_timeout.\nStart one with the mode "
+                f"{mode}, and this side again with resume."
+            )
+        if absent > 2 * LEASE and not self._has_said:
+            self._has_said = True
+            print(f"Waiting for the {self._other} (--mode {mode}).", file=sys.stderr, flush=True)
+
+    def expect(self) -> None:
+        """This side has just been given something, so its wait begins anew."""
+        self._last_met = time.monotonic()
+
+    def leave(self, error: BaseException | None) -> None:
+        self._stop.set()
+        report = None
+        if isinstance(error, Exception):
+            name = type(error).__name__
+            is_ours = isinstance(error, gw.GraftworkError)
+            report = json.dumps([name, str(error) if is_ours else f"{name}: {error}"])
+        with suppress(gw.GraftworkError):
+            last = self.update(seen=0, error=report)
+            self.database.write(lambda connection: connection.execute(last), patient=False)
+        self.database.close()

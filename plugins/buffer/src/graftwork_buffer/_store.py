@@ -1,0 +1,136 @@
+"""The buffer as the core uses it: orders go in, explorers claim them, and outcomes come back."""
+
+from collections.abc import Callable, Collection
+from math import ceil
+from typing import Any
+
+import sqlalchemy as sa
+
+import graftwork as gw
+from graftwork_buffer._codec import pack_outcome, pack_task, unpack_outcome, unpack_task
+from graftwork_buffer._history import History
+from graftwork_buffer._members import Member, is_alive
+from graftwork_buffer._tables import members, orders, run, tasks, uses
+
+
+def version_of(rollouts: tuple[gw.Rollout, ...]) -> int | None:
+    versions = (turn.policy_version for rollout in rollouts for turn in rollout.turns)
+    return min((version for version in versions if version is not None), default=None)
+
+
+class Store:
+    def __init__(self, member: Member, notify: Callable[[str], None]) -> None:
+        self._member, self._database, self._notify = member, member.database, notify
+        self._history = history = History(member)
+        self.operated, self.collated = history.operated, history.collated
+        self.replay = history.replay
+        member.start()
+
+    def begin(self, step: int) -> None:
+        def begin(connection: sa.Connection) -> None:
+            passed = connection.scalar(sa.select(sa.func.max(uses.c.task)))
+            later = tasks.c.order_id.in_(sa.select(orders.c.id).where(orders.c.version > step))
+            # A failure that a step has passed stays one, so that the step has the same groups.
+            retried = tasks.c.number > (-1 if passed is None else passed)
+            connection.execute(tasks.delete().where(tasks.c.state == "open", later))
+            connection.execute(tasks.delete().where(tasks.c.state == "failed", retried))
+            self._history.rewind(connection, step)
+            connection.execute(run.update().values(committed=step, finished=False))
+
+        self._database.write(begin)
+
+    def order(self, order: gw.Order) -> None:
+        packed = {task.number: pack_task(task) for task in order.tasks}
+
+        def add(connection: sa.Connection) -> None:
+            known = sa.select(tasks.c.number).where(_among(packed))
+            if new := sorted(packed.keys() - set(connection.scalars(known))):
+                own = {"step": order.step, "version": order.version, "note": order.note}
+                added = orders.insert().values(size=len(new), **own).returning(orders.c.id)
+                shared = {"order_id": connection.scalar(added), "state": "open"}
+                rows = [{"number": number, "task": packed[number], **shared} for number in new]
+                connection.execute(tasks.insert(), rows)
+
+        self._database.write(add)
+
+    def take(self, numbers: Collection[int]) -> dict[int, gw.Outcome]:
+        def take(connection: sa.Connection) -> list[Any]:
+            query = sa.select(tasks).where(_among(numbers), tasks.c.state != "open")
+            rows = [row for row in connection.execute(query) if row.number in numbers]
+            if rows:
+                self._member.expect()
+            self._member.watch(connection)
+            return rows
+
+        return {
+            row.number: unpack_outcome(unpack_task(row.number, row.task), row.outcome, row.note)
+            for row in self._database.read(take)
+        }
+
+    def claim(self, busy: Collection[int]) -> gw.Order | None:
+        member = self._member
+
+        def free(connection: sa.Connection) -> list[Any]:
+            """The tasks of the oldest order that has any for this explorer."""
+            others = sa.select(members.c.id).where(is_alive(), members.c.id != member.id)
+            query = sa.select(tasks.c.number, tasks.c.order_id, tasks.c.owner.in_(others))
+            rows = connection.execute(query.where(tasks.c.state == "open").order_by("number")).all()
+            begun = {row.order_id for row in rows if row.number in busy}
+            rows = [row for row in rows if not row[2] and row.order_id not in begun]
+            return [row for row in rows if row.order_id == rows[0].order_id]
+
+        def look(connection: sa.Connection) -> bool:
+            if busy:
+                member.expect()
+            member.watch(connection)
+            return bool(free(connection)) and member.is_own(connection.execute(run.select()).one())
+
+        def claim(connection: sa.Connection) -> gw.Order | None:
+            if not (rows := free(connection)):
+                return None
+            order = connection.execute(orders.select().where(orders.c.id == rows[0].order_id)).one()
+            alive = sa.select(sa.func.count()).where(is_alive(), members.c.side == "explore")
+            share = ceil(order.size / max(connection.scalar(alive) or 0, 1))
+            own = tasks.c.number.in_([row.number for row in rows[:share]])
+            connection.execute(tasks.update().where(own).values(owner=member.id))
+            found = sa.select(tasks.c.number, tasks.c.task).where(own).order_by("number")
+            claimed = tuple(unpack_task(*row) for row in connection.execute(found))
+            return gw.Order(tasks=claimed, step=order.step, version=order.version, note=order.note)
+
+        return self._database.write(claim) if self._database.read(look) else None
+
+    def store(self, outcomes: list[gw.Outcome]) -> None:
+        def lost(name: str) -> None:
+            self._notify(
+                f'The buffer leaves out the rollouts\' "{name}", which is not JSON. Only rewards '
+                "can rely on it."
+            )
+
+        rows = [
+            {
+                "own": outcome.task.number,
+                "state": "stored" if outcome.rollouts else "failed",
+                "owner": self._member.id,
+                "outcome": pack_outcome(outcome.rollouts, outcome.failure, lost),
+                "note": outcome.note,
+                "version": version_of(outcome.rollouts),
+            }
+            for outcome in outcomes
+        ]
+        first = tasks.update().where(tasks.c.number == sa.bindparam("own"), tasks.c.state == "open")
+        self._database.write(lambda connection: connection.execute(first, rows))
+
+    def commit(self, step: int, *, finished: bool) -> None:
+        change = run.update().values(committed=step, finished=finished)
+        self._database.write(lambda connection: connection.execute(change))
+
+    def is_finished(self) -> bool:
+        return self._database.read(self._member.is_finished)
+
+    def close(self, error: BaseException | None) -> None:
+        self._member.leave(error)
+
+
+def _among(numbers: Collection[int]) -> sa.ColumnElement[bool]:
+    """A range, since a list of many thousand is more than a statement can take."""
+    return tasks.c.number.between(min(numbers, default=0), max(numbers, default=-1))
