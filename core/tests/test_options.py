@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 import graftwork as gw
-from graftwork.cli.flags import split_flags
+from graftwork.cli.flags import parse_flags
 from graftwork.cli.help import option_help
 from graftwork.run.options import Settings
 from graftwork.run.recipe import load_algorithm, option_layers, options_class, resolve
@@ -51,7 +51,7 @@ def test_flags_mean_what_keywords_mean():
     argv += " --reward_funcs scripted:varied math:sqrt"
     argv += " --reward-weights 1 -1e-3 --chat_template_kwargs enable_thinking=false"
     argv += " --system_prompt no --epsilon_high 0.3 --scale_rewards none --columns completion=007"
-    _, flags = split_flags([*argv.split(), "prompt=The Question"])
+    _, flags = parse_flags([*argv.split(), "prompt=The Question"])
     assert resolved(flags) == resolved(KEYWORDS)
     assert resolved(flags)[0].reward_weights == (1, -0.001)
 
@@ -66,7 +66,7 @@ def test_yaml_means_what_keywords_mean(tmp_path, encoding, newline):
 def test_a_flag_can_unset_an_option_and_text_in_a_mapping_stays_text(tmp_path):
     (tmp_path / "c.yaml").write_text("system_prompt: Be brief\neval_dataset: e.jsonl\n")
     argv = ["--system_prompt", "none", "--eval_dataset", "none", "--chat_template_kwargs"]
-    _, flags = split_flags([*argv, "a=Note: hi #1", "b=2024-07-26", "c=False", "d=2"])
+    _, flags = parse_flags([*argv, "a=Note: hi #1", "b=2024-07-26", "c=False", "d=2"])
     settings, _ = resolved({"config": tmp_path / "c.yaml", **flags})
     assert (settings.system_prompt, settings.eval_dataset) == (None, None)
     assert settings.chat_template_kwargs == {

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from graftwork.algorithm import REFERENCE, Algorithm, Model
     from graftwork.backends import Buffer, Learner, Order, Outcome, Sampler
     from graftwork.batch import Batch
+    from graftwork.cli.flags import parse_flags
     from graftwork.data.encoder import Encoder
     from graftwork.data.parsers import (
         preference_rows,
@@ -84,6 +85,7 @@ __all__ = [
     "import_object",
     "inspect",
     "kl_estimate",
+    "parse_flags",
     "per_example",
     "per_sequence",
     "per_token",
@@ -102,6 +104,7 @@ _HOMES = {
     "algorithm": "REFERENCE Algorithm Model",
     "backends": "Buffer Learner Order Outcome Sampler",
     "batch": "Batch",
+    "cli.flags": "parse_flags",
     "data.encoder": "Encoder",
     "data.parsers": "preference_rows prompt_rows stepwise_rows supervised_rows unpaired_rows",
     "errors": "DataError DropRow GraftworkError ModelError OptionError PluginError TrainingError",

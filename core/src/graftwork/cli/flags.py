@@ -3,12 +3,18 @@
 Not argparse's job: which flags exist depends on the algorithm, the config file and other flags.
 """
 
+from typing import Any
+
 from graftwork.errors import OptionError
 from graftwork.registry import plugins
 from graftwork.run.values import Words
 
 
-def split_flags(argv: list[str]) -> tuple[str | None, dict[str, Words]]:
+def parse_flags(argv: list[str]) -> tuple[str | None, dict[str, Any]]:
+    """For a plugin's command: the word before the first flag, and the flags by name.
+
+    The values mean nothing until they are passed on as options, to `train` or another function.
+    """
     positional: list[str] = []
     flags: dict[str, list[str]] = {}
     words = positional

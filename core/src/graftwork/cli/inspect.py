@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 import graftwork
-from graftwork.cli.flags import required, split_flags
+from graftwork.cli.flags import parse_flags, required
 from graftwork.cli.help import help_text
 from graftwork.records import Sequence
 from graftwork.run.values import build
@@ -29,7 +29,7 @@ class _Display:
 
 
 def main(argv: list[str]) -> None:
-    algorithm, flags = split_flags(argv)
+    algorithm, flags = parse_flags(argv)
     if "help" in flags:
         print(help_text(_USAGE, algorithm, flags))
         return

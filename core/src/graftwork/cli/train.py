@@ -1,7 +1,7 @@
 """`graftwork train`"""
 
 import graftwork
-from graftwork.cli.flags import required, split_flags
+from graftwork.cli.flags import parse_flags, required
 from graftwork.cli.help import help_text
 from graftwork.run.recipe import option_layers, resolve
 
@@ -12,7 +12,7 @@ _USAGE = (
 
 
 def main(argv: list[str]) -> None:
-    algorithm, flags = split_flags(argv)
+    algorithm, flags = parse_flags(argv)
     if "help" in flags:
         print(help_text(_USAGE, algorithm, flags))
         return
