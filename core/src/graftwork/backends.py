@@ -167,7 +167,14 @@ def graftwork_buffer(
 
 @hookspec
 def graftwork_launch(
-    train: Callable[[], object], explore: Callable[[], object] | None, options: Any, settings: Any
+    train: Callable[[], object],
+    explore: Callable[[], object] | None,
+    interrupt: Callable[[int], bool],
+    options: Any,
+    settings: Any,
 ) -> None:
     """Call `train` in each of `num_processes` processes that share a process group, and `explore`
-    in any number of others. Return when `train` has; both go through cloudpickle."""
+    in any number of others. Return when `train` has. All three go through cloudpickle.
+
+    In such a process, `interrupt(signal)` asks the run to stop and says whether it has heard.
+    """

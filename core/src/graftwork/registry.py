@@ -136,8 +136,8 @@ def _not_installed(kind: str, name: str, installed: list[str]) -> str:
         remedy = "Name your own function as file.py:function or module:function."
     elif kind == "buffer":
         remedy = (
-            "sqlite and postgresql are in the package graftwork-buffer: "
-            "in a checkout, run `pip install ./plugins/buffer`."
+            "Give sqlite, sqlite:///FILE or a postgresql:// URL. They are in the package "
+            "graftwork-buffer: in a checkout, run `pip install ./plugins/buffer`."
         )
     else:
         remedy = (

@@ -57,6 +57,14 @@ def deferred(*, announce: bool = True) -> Iterator[list[int]]:
         leave(received[0])
 
 
+def interrupt(number: int) -> bool:
+    """From any thread, act as the signal would. Says whether a run is there to save itself."""
+    for received in _deferrals[-1:]:
+        received.append(number)
+        return True
+    return False
+
+
 def check() -> None:
     """For a wait that may never end, and that nothing is lost by giving up."""
     if _deferrals and _deferrals[-1]:

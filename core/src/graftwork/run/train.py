@@ -13,6 +13,7 @@ from graftwork.manager import Hooks
 from graftwork.model.hardware import choose_device
 from graftwork.model.loading import Loader
 from graftwork.model.processes import Processes, join, launched
+from graftwork.run import signals
 from graftwork.run.assembly import Assembly
 from graftwork.run.hub import Destination
 from graftwork.run.launcher import companion, launch
@@ -56,7 +57,9 @@ def _train(algorithm: Any, *layers: Layer) -> Run:
         hooks = Hooks(recipe.plugins)
         hooks.shared["settings"] = MappingProxyType(recipe.core_options())
         hooks.one("graftwork_launch")(
-            train=partial(_launched, algorithm, *layers), explore=explorer
+            train=partial(_launched, algorithm, *layers),
+            explore=explorer,
+            interrupt=signals.interrupt,
         )
     elif wanted == launched():
         known = _train_here(recipe, explorer)
