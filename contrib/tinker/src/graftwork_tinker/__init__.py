@@ -1,0 +1,45 @@
+"""Trains a LoRA adapter, and samples from it, on a Tinker service: `--learner tinker`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+import graftwork as gw
+
+__all__ = ["Options", "graftwork_learner", "graftwork_sampler"]
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    timeout: float = attrs.field(
+        default=3600, validator=[attrs.validators.gt(0), attrs.validators.le(10**6)], eq=False
+    )
+    """How many seconds one request may take, with its retries and its time in the queue."""
+
+
+@gw.hookimpl
+def graftwork_learner(
+    adapter: Any,
+    options: Options,
+    settings: Mapping[str, Any],
+    encoder: gw.Encoder,
+    notify: Callable[[str], None],
+) -> gw.Learner:
+    from graftwork_tinker._learner import Learner
+    from graftwork_tinker._plan import check_settings, plan_adapter
+
+    check_settings(settings)
+    plan = plan_adapter(adapter, settings, notify)
+    return Learner(plan, options.timeout, settings, encoder, notify)
+
+
+@gw.hookimpl
+def graftwork_sampler(
+    options: Options, settings: Mapping[str, Any], encoder: gw.Encoder
+) -> gw.Sampler:
+    from graftwork_tinker._plan import check_settings
+    from graftwork_tinker._sampler import Sampler
+
+    check_settings(settings)
+    return Sampler(options.timeout, encoder.stop_ids, settings["sampler_tolerance"])
