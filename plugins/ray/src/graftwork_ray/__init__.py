@@ -1,0 +1,24 @@
+"""Runs the trainer's workers and any number of explorers on a Ray cluster."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import graftwork as gw
+from graftwork_ray._options import Options, check
+
+__all__ = ["Options"]
+
+
+@gw.hookimpl
+def graftwork_launch(
+    train: Callable[[], object],
+    explore: Callable[[], object] | None,
+    interrupt: Callable[[int], bool],
+    options: Options,
+    settings: Mapping[str, Any],
+) -> None:
+    check(options, settings, explores=explore is not None)
+    # Only now: this module is also imported just to read its options.
+    from graftwork_ray._supervisor import launch
+
+    launch(train, explore, interrupt, options, settings)

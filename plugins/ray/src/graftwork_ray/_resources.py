@@ -1,0 +1,84 @@
+"""What each process reserves, and whether the cluster's machines can hold them all."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from math import ceil, floor
+from typing import Any
+
+import attrs
+
+import graftwork as gw
+from graftwork_ray._options import Options
+
+Resources = Mapping[str, float]
+SLACK = 1e-6
+SHARED = 0.6
+"""A worker's part of a GPU that explorers use too: over half, so that no two workers share one."""
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    workers: int
+    worker: Resources
+    explorers: int
+    explorer: Resources
+
+    def fits(self, free: Resources) -> bool:
+        return all(
+            self.workers * self.worker.get(name, 0) + self.explorers * self.explorer.get(name, 0)
+            <= free.get(name, 0) + SLACK
+            for name in {*self.worker, *self.explorer}
+        )
+
+
+def make_plan(
+    options: Options,
+    settings: Mapping[str, Any],
+    machines: Sequence[Resources],
+    *,
+    explores: bool,
+    is_own: bool,
+) -> Plan:
+    workers, explorers = settings["num_processes"] or 1, options.explorer_count if explores else 0
+    cores, gpus = (sum(machine.get(name, 0) for machine in machines) for name in ("CPU", "GPU"))
+    # Others may want the rest of an existing cluster.
+    cpu = _share(cores if is_own else min(cores, workers + explorers), workers + explorers)
+    trains_here = settings["learner"] is None
+    samples_here = bool(explorers) and trains_here and settings.get("sampler") is None
+    shares = samples_here and gpus <= workers and options.explorer_resources.get("GPU") != 0
+    gpu = (SHARED if shares else 1) if gpus and trains_here else 0
+    worker = {"CPU": cpu, "GPU": gpu, **options.worker_resources}
+    gpu = 0
+    if samples_here and gpus:
+        spare = gpus - workers * ceil(worker["GPU"])
+        room, count = (1, spare) if spare > 0 else (1 - worker["GPU"], gpus)
+        gpu = _share(room, ceil(explorers / count))
+    explorer = {"CPU": cpu, "GPU": gpu, **options.explorer_resources}
+    if not any(worker.values()):
+        raise gw.OptionError(
+            "Ray Train's workers must reserve something. Set ray.worker_resources."
+        )
+    free = [Counter(machine) for machine in machines]
+    _place(free, workers, worker, "worker", "num_processes")
+    _place(free, explorers, explorer, "explorer", "ray.explorers")
+    return Plan(workers=workers, worker=worker, explorers=explorers, explorer=explorer)
+
+
+def _share(amount: float, count: int) -> float:
+    """Ray takes fractions only below 1."""
+    return floor(amount / count) or floor(amount / count * 1000 + SLACK) / 1000
+
+
+def _place(free: list[Any], count: int, wanted: Resources, role: str, option: str) -> None:
+    for placed in range(count):
+        for machine in free:
+            if all(amount <= machine[name] + SLACK for name, amount in wanted.items()):
+                machine.subtract(wanted)
+                break
+        else:
+            each = " ".join(f"{name}={amount:g}" for name, amount in wanted.items() if amount)
+            beside = " beside the trainer" if role == "explorer" else ""
+            raise gw.OptionError(
+                f"The Ray cluster has room for {placed} of {count} {role}s with {each} each"
+                f"{beside}.\nLower {option} or ray.{role}_resources, or add machines."
+            )
