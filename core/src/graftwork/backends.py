@@ -155,6 +155,7 @@ def graftwork_learner(
 def graftwork_buffer(
     run: Mapping[str, Any],
     side: Literal["train", "explore", "both"],
+    reward_weights: Mapping[str, float],
     options: Any,
     settings: Any,
     state: Any,

@@ -86,7 +86,8 @@ async def graftwork_rollout(
 
     One provider. The default samples `num_generations` single turns. If the task fails for a reason
     that may pass, raise `DropRow`: another takes its place, and a run stops only if all fail.
-    A plugin whose turns may be older than this call sets its attribute `brings_old_turns`.
+    A plugin whose turns may be older than this call sets its attribute `brings_old_turns`. One
+    whose own rewards have weights gives them by name from a function `reward_weights(options)`.
     """
     raise NotImplementedError
 

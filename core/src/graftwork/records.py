@@ -147,7 +147,8 @@ class Rollout:
     rewards: Mapping[str, float | None] = attrs.field(factory=dict, kw_only=True)
     """Each reward by name, before weighting. A rollout hook may put its own here."""
     reward: float | None = attrs.field(default=None, kw_only=True)
-    """Their weighted sum, set by the core; `None` if no reward had an opinion."""
+    """Their weighted sum, set by the core; `None` if no reward had an opinion. A rollout hook that
+    sets it has summed its own rewards, the turns' included, and only further ones are added."""
     id: str = attrs.field(default="", kw_only=True, eq=False)
     """Set by the core: "12.3" is the fourth rollout of task 12."""
 

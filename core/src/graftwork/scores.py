@@ -38,7 +38,7 @@ class ModelScores:
 
     @property
     def old_logprobs(self) -> Tensor:
-        """[T] The policy's `logprobs` when the batch was collated, without gradient."""
+        """[T] The `logprobs` of the policy that sampled or, offline, collated. No gradient."""
         return self._read("old_logprobs")
 
     @property

@@ -25,9 +25,9 @@ def stamp(model: Any, tokenizer: Any, options: Mapping[str, Any]) -> None:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
 
-def teach_stop_ids(model: Any, stop_ids: Collection[int]) -> None:
+def teach_stop_ids(generation: Any, stop_ids: Collection[int]) -> None:
     """The model keeps its own generation settings, and gains any stop token it was taught."""
-    if (generation := getattr(model, "generation_config", None)) is not None:
+    if generation is not None:
         own = generation.eos_token_id
         own = [own] if isinstance(own, int) else list(own or ())
         if new := sorted({*stop_ids} - {*own}):

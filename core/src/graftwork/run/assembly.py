@@ -78,6 +78,9 @@ class Assembly:
             "explores": recipe.algorithm.online and (is_explorer or settings.mode == "sync"),
         }
         weights = dict(zip(rewards.functions, settings.reward_weights or (), strict=False))
+        for plugin in recipe.plugins:
+            if own := getattr(plugin.target, "reward_weights", None):
+                weights = {**own(plugin.options), **weights}
         self.hooks.shared.update(
             encoder=self.encoder,
             settings=MappingProxyType(recipe.core_options() | facts),

@@ -77,7 +77,7 @@ def check_options(settings: Settings, given: Mapping[str, Any], has_own_rows: bo
             ("adam_beta1", "adam_beta2", "adam_epsilon"), settings.optim == "sgd" and "optim is sgd"
         ),
         "dataset": has_own_rows and "a plugin of the run brings the rows",
-        "sampler_tolerance": settings.sampler is None and "sampler is not set",
+        "sampler_tolerance": not (settings.sampler or settings.learner) and "sampler is not set",
         "sampler": settings.sampler and settings.learner and "the learner samples",
         "max_buffered": settings.mode == "sync" and "mode is sync",
         "sync_timeout": settings.mode == "sync"

@@ -13,7 +13,7 @@ import attrs
 from graftwork.batch import flatten
 from graftwork.data.dataset import Dataset
 from graftwork.errors import GraftworkError, ModelError, PluginError
-from graftwork.manager import Hooks, blame
+from graftwork.manager import Hooks, Plugin, blame
 from graftwork.model.loading import context_length
 from graftwork.model.scorer import Scorer
 from graftwork.records import Example, Group, Row, Sequence, Step
@@ -89,10 +89,9 @@ class Feed:
         self._ready = deque(works[index] for index in position["order"])
 
     @contextmanager
-    def _undone_on_error(self) -> Iterator[None]:
+    def undone_on_error(self, writers: list[Plugin]) -> Iterator[None]:
         """Leave everything as the last step left it, so that it can still be saved."""
         position = self.position()
-        writers = self._supply.writers if self._supply else []
         states = [copy.deepcopy(plugin.state) for plugin in writers]
         try:
             yield
@@ -105,10 +104,10 @@ class Feed:
     def next(self, step: Step) -> Work:
         if self._supply is None:
             if not self._ready:
-                with self._undone_on_error():
+                with self.undone_on_error([]):
                     self._collate_rows(step)
         elif self._supply.desk.has_buffer or self._is_due(self._supply, step):
-            with self._undone_on_error():
+            with self.undone_on_error(self._supply.writers):
                 self._supply.advance(step, step.number - 1 + len(self._ready))
                 while self._is_due(self._supply, step):
                     self._collate_round(self._supply, step)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -96,18 +96,24 @@ class Loop:
                 advance(line)
         if tally.stopped:
             say(f"Stopping after step {tally.step}: {tally.stopped}.")
+        if self.settings.learner is not None and tally.step > self.saved:
+            self._checkpoint(True)  # fetching the model may fail
         self._finish()
 
     def _step(self) -> dict[str, float]:
         tally, scorer, total = self.tally, self.engine.scorer, self.feed.total_steps
         start, terms, metrics = time.perf_counter(), Means(), Means()
         step = Step(number=tally.step + 1, total=total, log=metrics.log)
-        with self._rescuing():
-            work = self.feed.next(step)
-        if self.dropout:
-            policy = scorer.networks["policy"]
-            policy.dropout = Dropout(policy, [self.settings.seed, step.number], scorer.device)
-        self.trainer.accumulate(work, step, terms, metrics, learn=True)
+        with ExitStack() as stack:
+            if self.settings.learner is not None:  # which has no gradient before the update
+                stack.enter_context(self._rescuing())
+                stack.enter_context(self.feed.undone_on_error(self.plugins))
+            with self._rescuing():
+                work = self.feed.next(step)
+            if self.dropout:
+                policy = scorer.networks["policy"]
+                policy.dropout = Dropout(policy, [self.settings.seed, step.number], scorer.device)
+            self.trainer.accumulate(work, step, terms, metrics, learn=True)
         terms, metrics = (Means.of(*scorer.processes.gather(m.sums())) for m in (terms, metrics))
         line = {"step": step.number, **losses(terms)}
         line |= self.optimiser.step(step.number, line["loss"])

@@ -260,7 +260,8 @@ class OnlineOptions:
     """How often a step samples further tasks, in place of groups that failed or that an operator
     left out. After that it trains on what it has."""
     sampler_rows: int = attrs.field(default=64, validator=ge(1))
-    """The most completions decoded at once. It sets the memory of the key-value cache."""
+    """The most completions decoded at once, which sets the memory of the key-value cache. With a
+    `sampler`, the most requests at once."""
     sampler: Any = None
     """The plugin that samples in place of the run's own model, such as a server's client. Its
     options are `SAMPLER.OPTION`."""

@@ -1,4 +1,8 @@
-"""`graftwork.train`: one run or several stages, in this process or in new ones."""
+"""`graftwork.train`: one run or several stages, in this process or in new ones.
+
+What imports transformers' models is imported late. That takes seconds, which a process that only
+launches others can spare, and in which an explorer can start too.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -14,16 +18,12 @@ from graftwork.model.hardware import choose_device
 from graftwork.model.loading import Loader
 from graftwork.model.processes import Processes, join, launched
 from graftwork.run import signals
-from graftwork.run.assembly import Assembly
 from graftwork.run.hub import Destination
 from graftwork.run.launcher import companion, launch
-from graftwork.run.online.sides import explore
 from graftwork.run.options import Settings
 from graftwork.run.recipe import Recipe, option_layers, resolve
 from graftwork.run.result import Run
-from graftwork.run.stages import train_stages
 from graftwork.run.storage.folder import Folder, output_path
-from graftwork.run.training import Training
 from graftwork.terminal import silenced
 
 Layer = Mapping[str, Any]
@@ -38,6 +38,8 @@ def train(algorithm: Any = None, /, **options: Any) -> Run:
     """
     layers = option_layers(options)
     if algorithm is None:
+        from graftwork.run.stages import train_stages
+
         return train_stages(layers, _train, _join)
     return _train(algorithm, *layers)
 
@@ -52,7 +54,7 @@ def _train(algorithm: Any, *layers: Layer) -> Run:
     explorer = partial(_explore, algorithm, *layers) if settings.mode == "async" else None
     wanted, known = settings.num_processes or launched(), {}
     if settings.mode == "explore":
-        explore(Assembly(recipe, Processes(), is_explorer=True), is_alone=True)
+        _explore_here(recipe, is_alone=True)
     elif settings.launcher is not None:
         hooks = Hooks(recipe.plugins)
         hooks.shared["settings"] = MappingProxyType(recipe.core_options())
@@ -80,9 +82,14 @@ def _launched(algorithm: Any, *layers: Layer) -> None:
 def _explore(algorithm: Any, *layers: Layer) -> None:
     """An explorer that was started with its trainer, which reports for both."""
     with silenced():
-        explore(
-            Assembly(resolve(algorithm, *layers), Processes(), is_explorer=True), is_alone=False
-        )
+        _explore_here(resolve(algorithm, *layers), is_alone=False)
+
+
+def _explore_here(recipe: Recipe, *, is_alone: bool) -> None:
+    from graftwork.run.assembly import Assembly
+    from graftwork.run.online.sides import explore
+
+    explore(Assembly(recipe, Processes(), is_explorer=True), is_alone=is_alone)
 
 
 def _train_here(recipe: Recipe, explorer: Callable[[], None] | None) -> dict[str, Any]:
@@ -98,6 +105,9 @@ def _train_here(recipe: Recipe, explorer: Callable[[], None] | None) -> dict[str
                 beside = companion(explorer, competes=samples_here and recipe.schedule.lead > 0)
             watches: list[Callable[[], None]] = []
             processes.together(lambda: watches.append(stack.enter_context(beside)))
+            from graftwork.run.assembly import Assembly
+            from graftwork.run.training import Training
+
             assembly = Assembly(recipe, processes)
             destination = Destination(settings, folder)
             known = Training(assembly, folder, watches[0]).carry_out()

@@ -7,7 +7,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from transformers import set_seed
+from transformers import GenerationConfig, set_seed
 
 from graftwork.backends import Buffer
 from graftwork.errors import ModelError, OptionError
@@ -123,7 +123,9 @@ class Training:
         reason = "the model that the {} starts from has other weights than before"
         refuse(self._folder.path, [reason.format(name) for name in changed[:1]])
         policy, settings = networks["policy"].model, self._run.settings
-        teach_stop_ids(policy, self._run.encoder._taught_stop_ids)
+        teach_stop_ids(
+            getattr(policy, "generation_config", None), self._run.encoder._taught_stop_ids
+        )
         form = {
             "chat": any(shape.endswith("conversational") for shape in self._run.inputs.shapes),
             "system_prompt": settings.system_prompt,
@@ -176,8 +178,14 @@ class Training:
         run, tokenizer = self._run, self._run.encoder.tokenizer
         learner = run.hooks.one("graftwork_learner")(adapter=run.models.adaptation.config)
         stack.enter_context(closing(learner))
-        engine = Remote(learner, run.models.declared, run.config, len(tokenizer))
-        keeper = RemoteKeeper(engine, tokenizer, {}, learner)
+        engine = Remote(
+            learner, run.models.declared, run.config, run.config.get_text_config().vocab_size
+        )
+        generation = run.models.loader.generation(
+            run.settings.model
+        ) or GenerationConfig.from_model_config(run.config)
+        teach_stop_ids(generation, run.encoder._taught_stop_ids)
+        keeper = RemoteKeeper(engine, tokenizer, {}, learner, generation)
         return keeper, RemoteTrainer(run.hooks, engine, 0.0, self._memory())
 
     def _loop(self, checkpoint: Path | None, buffer: Buffer | None, stack: ExitStack) -> Loop:

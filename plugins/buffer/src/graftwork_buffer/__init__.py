@@ -12,6 +12,7 @@ __all__: list[str] = []
 def graftwork_buffer(
     run: Mapping[str, Any],
     side: str,
+    reward_weights: Mapping[str, float],
     settings: Mapping[str, Any],
     encoder: Any,
     notify: Callable[[str], None],
@@ -20,4 +21,4 @@ def graftwork_buffer(
     from graftwork_buffer._admission import admit
     from graftwork_buffer._store import Store
 
-    return Store(admit(run, side, settings, encoder), notify)
+    return Store(admit(run, side, settings, encoder, reward_weights), notify)

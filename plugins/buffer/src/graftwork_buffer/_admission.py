@@ -34,7 +34,11 @@ def differences(stored: str, identity: Mapping[str, Any]) -> list[str]:
 
 
 def admit(
-    identity: Mapping[str, Any], side: str, settings: Mapping[str, Any], encoder: Any
+    identity: Mapping[str, Any],
+    side: str,
+    settings: Mapping[str, Any],
+    encoder: Any,
+    reward_weights: Mapping[str, float],
 ) -> Member:
     url = url_of(settings["buffer"], settings["output_dir"])
     if url.drivername == "sqlite":
@@ -46,6 +50,7 @@ def admit(
         "model": str(getattr(settings["model"], "name_or_path", settings["model"])),
         "vocabulary": vocabulary_of(encoder.tokenizer),
         "temperature": settings["temperature"],
+        "reward_weights": dict(reward_weights),
     }
     # Such an explorer was started with its trainer, which may yet empty the buffer.
     follows = side == "explore" and settings["mode"] == "async"

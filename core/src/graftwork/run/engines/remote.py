@@ -174,6 +174,7 @@ class RemoteTrainer(Trainer):
 @attrs.frozen
 class RemoteKeeper(Keeper):
     learner: Learner
+    generation: Any
 
     @property
     def is_small(self) -> bool:
@@ -195,5 +196,6 @@ class RemoteKeeper(Keeper):
         def write(folder: Path) -> None:
             self.learner.export(folder)
             self.tokenizer.save_pretrained(folder)
+            self.generation.to_json_file(folder / "generation_config.json")
 
         return write

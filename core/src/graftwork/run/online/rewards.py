@@ -45,6 +45,9 @@ def _reward(
     rewards: dict[str, float | None] = {}
     by_turn: list[list[float | None]] = [[turn.reward] for turn in rollout.turns]
     weighted = [turn.reward for turn in rollout.turns]
+    if rollout.reward is not None:  # its own have been summed
+        rewards, weighted = dict(rollout.rewards), [rollout.reward]
+        scores = {name: score for name, score in scores.items() if name not in rewards}
     for name, score in scores.items():
         weight, per_turn = weights.get(name, 1.0), _listed(score)
         if isinstance(per_turn, list):

@@ -71,8 +71,11 @@ class Served:
     def __init__(self, provider: Provider, settings: Settings) -> None:
         self._sampler: backends.Sampler = provider()
         self._name, self._settings = f'The sampler "{provider.plugin.name}"', settings
-        self.keeps_versions = self._sampler.keeps_versions
         self.version: int | None = None
+
+    @property
+    def keeps_versions(self) -> bool:
+        return self._sampler.keeps_versions
 
     async def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return await settled(self._name, method, method(*args, **kwargs))

@@ -69,6 +69,7 @@ def _bare(group: Group) -> Group:
             turns=[attrs.evolve(turn, reward=None) for turn in rollout.turns],
             info=dict(rollout.info),
             rewards={},
+            reward=None,
         )
         for rollout in group.rollouts
     ]
