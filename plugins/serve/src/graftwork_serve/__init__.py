@@ -1,0 +1,80 @@
+"""Trains an outside agent: its calls to an OpenAI-compatible endpoint are the rollouts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import graftwork as gw
+from graftwork_serve._options import Options
+
+if TYPE_CHECKING:
+    from graftwork_serve._server import Server
+
+__all__: list[str] = []
+
+brings_old_turns = True  # an episode may begin before a step and end after it
+
+_SERVERS: dict[int, Server] = {}
+"""By the identity of a run's options, all of which compare equal."""
+_NEED_ROWS = ("eval_dataset", "eval_split", "eval_fraction", "dataset_config", "dataset_split")
+
+
+@gw.hookimpl
+def graftwork_dataset(options: Options, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """One batch of placeholders. Their tasks only say how many groups a step wants."""
+    if settings["max_steps"] is None:
+        raise gw.OptionError("serve has no dataset, and so no epochs. Give max_steps.")
+    for name in (*_NEED_ROWS, "dataset_streaming", "columns"):
+        if settings[name]:
+            raise gw.OptionError(
+                f"{name} cannot be used with serve: the agent brings the tasks, and all its "
+                "episodes are trained on. Remove it."
+            )
+    processes = max(settings["num_processes"] or 1, int(os.environ.get("WORLD_SIZE", 1)))
+    if settings["mode"] == "sync" and processes > 1:
+        raise gw.OptionError(
+            "In the mode sync each process explores, and serve has one endpoint.\n"
+            "Set mode to async, or train in one process."
+        )
+    if options.max_pending < settings["num_generations"]:
+        raise gw.OptionError(
+            f"serve.max_pending is {options.max_pending}, so no group could be completed.\n"
+            "Raise it well above num_generations."
+        )
+    if settings["mode"] != "train":
+        options.token()  # before a model loads
+    slots = range(settings["batch_size"])
+    return [{"prompt": [{"role": "user", "content": f"Slot {number}"}]} for number in slots]
+
+
+@gw.hookimpl
+def graftwork_setup(
+    options: Options,
+    settings: Mapping[str, Any],
+    encoder: gw.Encoder,
+    notify: Callable[[str], None],
+) -> None:
+    if settings["explores"]:
+        from graftwork_serve._server import Server
+
+        _SERVERS[id(options)] = Server(options, settings, encoder, notify)
+
+
+@gw.hookimpl
+def graftwork_teardown(options: Options) -> None:
+    if server := _SERVERS.pop(id(options), None):
+        server.close()
+
+
+@gw.hookimpl
+async def graftwork_rollout(
+    task: gw.Task, policy: gw.Policy, step: gw.Step, options: Options
+) -> list[gw.Rollout]:
+    server = _SERVERS[id(options)]
+    group = await server.exchange.fill(task.number, step.number, policy)
+    if not server.exchange.is_open_for(step.number):  # once, since a step's values are averaged
+        step.log("serve/pending", server.ledger.pending)
+        step.log("serve/expired", server.ledger.expired)
+    return group

@@ -1,0 +1,36 @@
+"""`graftwork serve`"""
+
+import graftwork as gw
+
+_USAGE = (
+    "graftwork serve ALGORITHM --model M --output_dir O --max_steps N [--host H] [--port P] "
+    "[--OPTION VALUE ...]"
+)
+_HELP = f"""usage: {_USAGE}
+
+Train on the calls that an agent makes to an OpenAI-compatible endpoint. After each episode, the
+agent posts {{"task": NAME, "completion_ids": [ID, ...], "reward": NUMBER}} to /v1/feedback.
+
+  --host  (default: 127.0.0.1)
+      Any address but loopback needs a token in GRAFTWORK_SERVE_TOKEN.
+  --port  (default: 8000)
+      0 takes a free one.
+
+`graftwork train ALGORITHM --rollout serve --help` lists the other options."""
+
+
+def main(argv: list[str]) -> None:
+    algorithm, flags = gw.parse_flags(argv)
+    if "help" in flags:
+        print(_HELP)
+        return
+    if algorithm is None:
+        raise gw.OptionError(f"Name an online algorithm first, such as grpo: {_USAGE}")
+    if "rollout" in flags:
+        raise gw.OptionError("--rollout would have no effect: the agent is the rollout. Remove it.")
+    for name in ("host", "port"):
+        if name in flags:
+            if f"serve.{name}" in flags:
+                raise gw.OptionError(f"--{name} and --serve.{name} are one option. Remove one.")
+            flags[f"serve.{name}"] = flags.pop(name)
+    gw.train(algorithm, rollout="serve", **flags)

@@ -1,0 +1,127 @@
+"""Keeps completions until feedback makes episodes of them, and episodes until they are a group."""
+
+import secrets
+import sys
+from collections import OrderedDict
+from typing import Any
+
+import attrs
+
+import graftwork as gw
+from graftwork_serve._chat import Prompt
+from graftwork_serve._replies import Reply
+from graftwork_serve._requests import Feedback, RefusedError
+
+
+@attrs.define(eq=False)
+class _Episode:
+    task: str
+    ids: list[str]
+    rollout: gw.Rollout
+
+
+@attrs.define
+class _Completion:
+    prompt: Prompt
+    reply: Reply
+    episode: _Episode | None = None
+
+
+def _rollout(completions: list[_Completion], feedback: Feedback) -> gw.Rollout:
+    first, last = completions[0].prompt, completions[-1].prompt.messages
+    messages = [completion.reply.message for completion in completions]
+    between = last[len(first.messages) :]
+    if last[: len(first.messages)] == first.messages and all(m in between for m in messages[:-1]):
+        messages = [*between, messages[-1]]  # one conversation, so with what answered the model
+    info = {"prompt": first.messages, "tools": first.tools or None, "task": feedback.task}
+    rewards: dict[str, Any] = {"feedback": feedback.reward}  # the core spreads a list over turns
+    return gw.Rollout([c.reply.turn for c in completions], messages, info=info, rewards=rewards)
+
+
+class Ledger:
+    """Only the server's thread changes it."""
+
+    def __init__(self, group_size: int, capacity: int) -> None:
+        self._group_size, self._capacity = group_size, capacity
+        self._held: OrderedDict[str, _Completion] = OrderedDict()
+        self._tasks: dict[str, list[_Episode]] = {}
+        self._gone: OrderedDict[str, bool] = OrderedDict()
+        """Whether each of the latest ids to leave had been rewarded."""
+        self.expired = 0
+
+    @property
+    def pending(self) -> int:
+        return len(self._held)
+
+    def add(self, prompt: Prompt, replies: list[Reply]) -> str:
+        """Returns the response's id. Of several choices, each is ID:INDEX."""
+        name = f"chatcmpl-{secrets.token_hex(12)}"
+        for index, reply in enumerate(replies):
+            self._held[f"{name}:{index}" if len(replies) > 1 else name] = _Completion(prompt, reply)
+        while len(self._held) > self._capacity:
+            self._expire(*next(iter(self._held.items())))
+        return name
+
+    def reward(self, feedback: Feedback) -> list[gw.Rollout]:
+        """Returns the task's group so far, and lets go of a full one. A refusal changes nothing."""
+        ids = [self._resolve(name) for name in feedback.completion_ids]
+        if len(set(ids)) < len(ids):
+            message = "An id is named twice. Name each completion once."
+            raise RefusedError(400, "invalid_value", message, "completion_ids")
+        if isinstance(feedback.reward, list) and len(feedback.reward) != len(ids):
+            message = f"Give one reward, or one for each of the {len(ids)} completions."
+            raise RefusedError(400, "invalid_value", message, "reward")
+        completions = [self._held[name] for name in ids]
+        episode = _Episode(feedback.task, ids, _rollout(completions, feedback))
+        for completion in completions:
+            completion.episode = episode
+        episodes = self._tasks.setdefault(feedback.task, [])
+        episodes.append(episode)
+        if len(episodes) == self._group_size:
+            for own in self._tasks.pop(feedback.task):
+                self._release(own.ids, rewarded=True)
+        return [own.rollout for own in episodes]
+
+    def _resolve(self, given: str) -> str:
+        def refuse(status: int, code: str, problem: str) -> RefusedError:
+            return RefusedError(status, code, f'"{given}" {problem}', "completion_ids")
+
+        if f"{given}:1" in self._held or f"{given}:1" in self._gone:
+            raise refuse(400, "invalid_value", f'has several choices. Name one, as "{given}:0".')
+        name = given if given in self._held or given in self._gone else given.removesuffix(":0")
+        if name in self._held and self._held[name].episode is None:
+            return name
+        if name in self._held or self._gone.get(name):
+            raise refuse(
+                409, "already_rewarded", "has had its feedback. It belongs to one episode."
+            )
+        if name in self._gone:
+            problem = "has expired. Send feedback sooner, or raise serve.max_pending."
+            raise refuse(410, "completion_expired", problem)
+        problem = "is not a completion that is kept here. Ids do not outlast a restart."
+        raise refuse(404, "unknown_completion", problem)
+
+    def _expire(self, name: str, completion: _Completion) -> None:
+        if not self.expired:  # not a notice, which an explorer sends only with a group
+            print(
+                f"More than {self._capacity} completions wait for feedback or for the rest of "
+                "their group, so the oldest expire untrained; `serve/expired` counts them.\nSend "
+                f"feedback for {self._group_size} episodes of each task, or raise "
+                "serve.max_pending.",
+                file=sys.stderr,
+            )
+        ids = [name]
+        if episode := completion.episode:
+            ids = episode.ids
+            self._tasks[episode.task].remove(episode)
+            if not self._tasks[episode.task]:
+                del self._tasks[episode.task]
+        self.expired += len(ids)
+        self._release(ids, rewarded=episode is not None)
+
+    def _release(self, ids: list[str], *, rewarded: bool) -> None:
+        for name in ids:
+            del self._held[name]
+            self._gone[name] = rewarded
+        while len(self._gone) > 16 * self._capacity:
+            self._gone.popitem(last=False)
