@@ -1,0 +1,145 @@
+"""What `graftwork trace` knows of a group: what is recorded, and plain arithmetic on it."""
+
+import json
+import statistics
+from collections.abc import Iterable, Iterator, Mapping
+from math import isclose
+from typing import Any
+
+import sqlalchemy as sa
+
+import graftwork as gw
+from graftwork_buffer._codec import unpack_outcome
+from graftwork_buffer._corrections import CORRECTED, is_unencoded, weighted_sum
+from graftwork_buffer._source import Entry, Source
+from graftwork_buffer._tables import events, orders, tasks, uses
+from graftwork_buffer._text import text_of
+
+Facts = dict[str, Any]
+
+
+def _spread(rollouts: Iterable[gw.Rollout]) -> Facts:
+    rewards = [rollout.reward for rollout in rollouts]
+    known = [reward for reward in rewards if reward is not None]
+    return {
+        "values": rewards,
+        "mean": statistics.fmean(known) if known else None,
+        "deviation": statistics.stdev(known) if len(known) > 1 else None,
+    }
+
+
+def _history(entry: Entry) -> tuple[list[Facts], list[Facts]]:
+    """What the operators did, and the batches that the group was in."""
+    operators, batches = [], []
+    for event in entry.events:
+        detail = json.loads(event.detail)
+        if event.operator is not None:
+            operators.append({"name": event.operator, "step": event.noted, **detail})
+            continue
+        own = unpack_outcome(entry.outcome.task, event.outcome) if event.outcome else entry.outcome
+        batches.append({**detail, "rewards": _spread(own.rollouts)})
+    return operators, batches
+
+
+def _rollout(rollout: gw.Rollout, group: Facts, weights: Mapping[str, float]) -> Facts:
+    key, total = rollout.id, weighted_sum(rollout.rewards, weights)
+    rest = 0.0 if rollout.reward is None else rollout.reward - (total or 0.0)
+    operators = group["operators"]
+    remover = next((own["name"] for own in operators if key in own.get("removed", ())), None)
+    batches = [batch for batch in group["batches"] if key in batch["rollouts"]]
+    # A sequence that does not name its rollout may have been made from this one.
+    kept = [batch for batch in batches if batch["rollouts"][key] or batch["untraced"]]
+    steps = [step for batch in kept for step in batch["steps"]]
+    fate, dropper = group["fate"], remover or group["dropped_by"]
+    if dropper:
+        fate = "dropped"
+    elif batches and not any(batch["rollouts"][key] for batch in batches):
+        fate = "untraced" if kept else "left out"
+    elif group["batches"] and not batches:
+        fate = "untraced"
+    versions = [turn.policy_version for turn in rollout.turns if turn.policy_version is not None]
+    version = min(versions, default=None)
+    return {
+        "id": key,
+        "fate": fate,
+        "dropped_by": dropper,
+        "completion": rollout.completion,
+        "corrected": rollout.info.get(CORRECTED, []),
+        "tokens": None if is_unencoded(rollout) else len(rollout.sampled_ids),
+        "finish_reason": rollout.turns[-1].finish_reason,
+        "policy_version": version,
+        "staleness": [] if version is None else [step - 1 - version for step in steps],
+        "rewards": {
+            name: {"value": value, "weight": weights.get(name, 1.0)}
+            for name, value in rollout.rewards.items()
+        },
+        "weighted_sum": total,
+        "rest": 0.0 if isclose(rest, 0, abs_tol=1e-9) else rest,
+        "turn_rewards": [turn.reward for turn in rollout.turns],
+        "reward": rollout.reward,
+        "info": {name: value for name, value in rollout.info.items() if name != CORRECTED},
+        "collated": [
+            {"steps": batch["steps"], "sequences": batch["rollouts"][key]} for batch in batches
+        ],
+        "steps": steps,
+    }
+
+
+def facts_of(entry: Entry, source: Source) -> Facts:
+    outcome, row = entry.outcome, entry.outcome.task.row
+    operators, batches = _history(entry)
+    steps = [step for batch in batches for step in batch["steps"]]
+    dropper = next((own["name"] for own in operators if own.get("dropped")), None)
+    group = {
+        "task": outcome.task.number,
+        "fate": "dropped" if dropper else "collated" if batches else entry.state,
+        "dropped_by": dropper,
+        "failure": outcome.failure,
+        "place": row.place,
+        "prompt": row.columns.get("prompt"),
+        "columns": {name: value for name, value in row.columns.items() if name != "prompt"},
+        "rewards": _spread(outcome.rollouts),
+        "operators": operators,
+        "batches": batches,
+        "steps": steps,
+        "checkpoint": source.committed,
+        "consumed": bool(steps) and min(steps) <= source.committed,
+    }
+    weights = source.sampling.reward_weights
+    group["rollouts"] = [_rollout(rollout, group, weights) for rollout in outcome.rollouts]
+    for batch in batches:  # each rollout now has its own part
+        del batch["rollouts"]
+    return group
+
+
+def lost(group: Facts) -> list[Facts]:
+    return [own for own in group["rollouts"] if own["fate"] in ("dropped", "left out")]
+
+
+def _of_step(step: int) -> sa.ColumnElement[bool]:
+    """In that step's batch; else seen by an operator at that step; else ordered for it."""
+    used, noted = sa.select(uses.c.task), sa.select(events.c.task)
+    is_used = sa.exists().where(uses.c.task == tasks.c.number)
+    is_noted = sa.exists().where(events.c.task == tasks.c.number)
+    return sa.or_(
+        tasks.c.number.in_(used.where(uses.c.step == step)),
+        ~is_used & tasks.c.number.in_(noted.where(events.c.noted == step)),
+        ~is_noted & tasks.c.order_id.in_(sa.select(orders.c.id).where(orders.c.step == step)),
+    )
+
+
+def _mentions(group: Facts, text: str) -> bool:
+    values = [group["place"], group["prompt"], group["failure"], *group["columns"].values()]
+    values += [rollout["completion"] for rollout in group["rollouts"]]
+    return any(text.casefold() in text_of(v).casefold() for v in values if v is not None)
+
+
+def matches(
+    source: Source, *, step: int | None, dropped: bool, search: str | None, newest_first: bool
+) -> Iterator[Facts]:
+    numbers = source.numbers(*([] if step is None else [_of_step(step)]))
+    for entry in source.entries(numbers[::-1] if newest_first else numbers):
+        group = facts_of(entry, source)
+        is_wanted = not dropped or group["fate"] == "failed" or lost(group)
+        if is_wanted and (search is None or _mentions(group, search)):
+            yield group

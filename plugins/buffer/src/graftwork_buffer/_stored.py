@@ -1,0 +1,109 @@
+"""Trains on the groups of a stored buffer, and samples nothing."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+import graftwork as gw
+from graftwork_buffer._codec import pack_outcome, unpack_outcome
+from graftwork_buffer._corrections import encoded
+
+brings_old_turns = True
+_GROUP = "_stored_group"
+"""A row carries its group, packed. The core keeps rows on disk and fingerprints them, so memory
+does not grow with the buffer, and a resumed run notices if the buffer has changed."""
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    buffer: str = attrs.field(eq=False)
+    """The buffer to train on: a run's folder, a SQLite file or a database's URL."""
+
+
+def _open(options: Options) -> Any:
+    from graftwork_buffer._source import Source  # not just to read the options
+
+    return Source(options.buffer)
+
+
+def reward_weights(options: Options) -> Mapping[str, float]:
+    with _open(options) as source:
+        return dict(source.sampling.reward_weights)
+
+
+@attrs.frozen
+class StoredBuffer:
+    _options: Options
+    _encoder: gw.Encoder
+    _size: int
+
+    def __len__(self) -> int:
+        """Without it, the core would take the rows for an endless stream."""
+        return self._size
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        with _open(self._options) as source:
+            for outcome in source.outcomes():
+                if outcome.rollouts:
+                    yield self._row(outcome)
+
+    def _row(self, outcome: gw.Outcome) -> dict[str, Any]:
+        rollouts, limit = [], self._encoder.max_length
+        for stored in outcome.rollouts:
+            rollout = encoded(stored, self._encoder)
+            length = max(len(turn.context_ids) + len(turn.sampled_ids) for turn in rollout.turns)
+            if length > (limit or length):
+                raise gw.OptionError(
+                    f"The stored rollout {rollout.id} has {length} tokens, and max_length is "
+                    f"{limit}.\nRaise it, or export the buffer and delete that rollout."
+                )
+            turns = [attrs.evolve(turn, policy_version=None) for turn in rollout.turns]
+            info = {**rollout.info, "_stored_as": rollout.id}
+            rollouts.append(attrs.evolve(rollout, turns=turns, info=info))
+        task = outcome.task
+        ids = task.prompt_ids if task.row.sequences else rollouts[0].turns[0].context_ids
+        packed = pack_outcome(tuple(rollouts), None, lambda name: None)
+        return {**task.row.columns, "prompt_ids": list(ids), _GROUP: packed}
+
+
+def _check(source: Any, settings: Mapping[str, Any], encoder: gw.Encoder) -> None:
+    from graftwork_buffer._admission import vocabulary_of
+
+    sampling = source.sampling
+    if vocabulary_of(encoder.tokenizer) != sampling.vocabulary:
+        raise gw.ModelError(
+            f"The groups in {source.name} were sampled with another vocabulary, so their ids would "
+            f"mean other text.\nGive a model with the tokenizer of {sampling.model or 'that run'}."
+        )
+    if settings["temperature"] != sampling.temperature:
+        raise gw.OptionError(
+            f"The log-probs in {source.name} are at temperature {sampling.temperature}, and this "
+            f"run's is {settings['temperature']}.\nSet temperature to {sampling.temperature}."
+        )
+    for name, default in (("top_k", 0), ("top_p", 1)):
+        if settings[name] not in (default, getattr(sampling, name)):
+            raise gw.OptionError(f"{name} would have no effect: nothing is sampled. Remove it.")
+    for name in ("eval_dataset", "eval_split"):
+        if settings[name] is not None:
+            raise gw.OptionError(
+                f"{name} has no stored groups, and nothing is sampled. Use eval_fraction."
+            )
+
+
+@gw.hookimpl
+def graftwork_dataset(
+    options: Options, settings: Mapping[str, Any], encoder: gw.Encoder
+) -> StoredBuffer:
+    from graftwork_buffer._tables import tasks
+
+    with _open(options) as source:
+        _check(source, settings, encoder)
+        if not (size := len(source.numbers(tasks.c.state == "stored"))):
+            raise gw.DataError(f"{source.name} has no rollouts yet. Let its run explore some.")
+    return StoredBuffer(options, encoder, size)
+
+
+@gw.hookimpl
+async def graftwork_rollout(task: gw.Task) -> list[gw.Rollout]:
+    return list(unpack_outcome(task, task.row.columns[_GROUP]).rollouts)

@@ -1,0 +1,87 @@
+"""Writes a new file or buffer, whole or not at all, and never over another."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import attrs
+import sqlalchemy as sa
+
+import graftwork as gw
+from graftwork_buffer import _tables as tables
+from graftwork_buffer._codec import pack_outcome, pack_task
+from graftwork_buffer._database import Database, file_url
+from graftwork_buffer._source import Sampling, parse_place
+from graftwork_buffer._store import version_of
+
+Groups = Callable[[], Iterable[tuple[Sampling, gw.Outcome]]]
+"""Starts from the first each time, since a transaction may be tried again. It gives at least one,
+and the last one's `Sampling` stands for all."""
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """A draft, which becomes `path` if all goes well."""
+
+    def check() -> None:
+        if os.path.lexists(path):
+            raise gw.OptionError(f"{path} exists, and nothing is overwritten. Give a new name.")
+
+    check()
+    try:
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=path.parent) as folder:
+            yield Path(folder, path.name)
+            check()
+            Path(folder, path.name).rename(path)
+    except OSError as error:
+        raise gw.OptionError(
+            f"{path} cannot be written: {error.strerror}.\nName a folder that exists and has room."
+        ) from error
+
+
+def write_buffer(place: str, origin: str, groups: Groups) -> int:
+    """Returns how many groups it has."""
+    url = parse_place(place)
+    if url.drivername != "sqlite":
+        return _fill(url, origin, groups)
+    if Path(str(url.database)).suffix == ".jsonl":
+        raise gw.OptionError(f"{place} would be a SQLite file. End its name in .sqlite.")
+    with new_file(Path(str(url.database))) as draft:
+        return _fill(file_url(draft), origin, groups)
+
+
+def _fill(url: sa.URL, origin: str, groups: Groups) -> int:
+    def fill(connection: sa.Connection) -> int:
+        if connection.execute(tables.run.select()).first():
+            raise gw.OptionError(
+                f"{database.name} holds a buffer, and nothing is overwritten.\n"
+                "Give an empty database."
+            )
+        count, about = 0, {}
+        for count, (sampling, outcome) in enumerate(groups(), 1):
+            about = attrs.asdict(sampling)
+            row = {
+                "number": outcome.task.number,
+                "order_id": count,
+                "state": "stored" if outcome.rollouts else "failed",
+                "task": pack_task(outcome.task),
+                "outcome": pack_outcome(outcome.rollouts, outcome.failure, lambda name: None),
+                "note": "",
+                "version": version_of(outcome.rollouts),
+            }
+            connection.execute(tables.tasks.insert(), row)
+        # Finished, and of no algorithm: so no run takes it for its own, or empties it.
+        run = {
+            "format_version": tables.FORMAT_VERSION,
+            "identity": json.dumps({"algorithm": "none"}),
+            "about": json.dumps({**about, "origin": origin}),
+            "finished": True,
+        }
+        connection.execute(tables.run.insert(), run)
+        return count
+
+    with closing(Database(url)) as database:
+        return database.create(fill)

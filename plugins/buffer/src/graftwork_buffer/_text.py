@@ -1,0 +1,46 @@
+"""Users' and models' text, for a terminal or an editor."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    """With its control characters spelt out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def json_line(value: Any) -> str:
+    """Every script stays readable, and nothing in it ends a line or steers a terminal."""
+    text = json.dumps(value, ensure_ascii=False)
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def text_of(value: Any) -> str:
+    """Of a prompt or a completion, which may be messages."""
+    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+        return "\n".join(map(_message, value))
+    return value if isinstance(value, str) else json_line(value)
+
+
+def _message(message: dict[str, Any]) -> str:
+    more = {key: value for key, value in message.items() if key not in ("role", "content")}
+    text = f"{message.get('role')}: {text_of(message.get('content') or '')}"
+    return f"{text} {json_line(more)}" if more else text
+
+
+def short(text: str, width: int) -> str:
+    """On one line."""
+    text = text.replace("\n", "\\n").replace("\t", "\\t")
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(values: Iterable[Any]) -> str:
+    return ", ".join(map(str, values))
