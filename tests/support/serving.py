@@ -94,9 +94,12 @@ SETTINGS = {
 class Endpoint(Agent):
     """The plugin's hooks, called as the core calls them. The test opens the slots."""
 
-    def __init__(self, template=tiny.CHATML, *, key="none", max_pending=100, **settings):
+    def __init__(
+        self, template=tiny.CHATML, *, key="none", max_pending=100, response=None, **settings
+    ):
         super().__init__(free_port(), key)
         self.tokenizer = tiny.tokenizer(template)
+        self.tokenizer.response_template = response
         self.encoder = gw.Encoder(self.tokenizer, max_length=1000)
         self.options = serve.Options(port=self.port, max_pending=max_pending)
         self.script, self.contexts, self.notices, self.logged = deque(), [], [], {}

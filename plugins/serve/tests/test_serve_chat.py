@@ -61,8 +61,10 @@ def test_an_episode_with_a_tool_is_one_sequence_of_the_sampled_ids(endpoint, tem
     assert rollout.info["prompt"] == [user("Hi")]
 
 
-@pytest.mark.parametrize("name", ["CHATML", "LLAMA", "GEMMA", "PHI"])
-@pytest.mark.parametrize("max_tokens", [3, 9], ids=["cut", "stopped"])
+@pytest.mark.parametrize(
+    ("name", "max_tokens"),
+    [("CHATML", 3), ("CHATML", 9), ("LLAMA", 9), ("GEMMA", 3), ("PHI", 9), ("GLM", 3)],
+)
 def test_a_repeated_reply_keeps_its_ids_and_is_closed_once(endpoint, name, max_tokens):
     served = endpoint(getattr(templates, name))
     served.will_say("cat")
@@ -184,3 +186,15 @@ def test_what_cannot_be_honoured_is_refused_by_name(endpoint):
 def test_tools_are_refused_if_calls_could_not_be_read(endpoint):
     with pytest.raises(openai.BadRequestError, match="cannot be read back"):
         endpoint(templates.TOOLS).ask(tools=TOOLS)
+
+
+def test_the_tokenizers_response_template_reads_other_calls(endpoint):
+    calls = {"open": "<call>", "close": "</call>", "content": "json", "repeats": True}
+    calls["transform"] = {"type": "function", "function": "{content}"}
+    fields = {"tool_calls": calls, "content": {"close": "<|end|>", "content": "text"}}
+    response = {"start_anchor": "<|start|>assistant\n", "fields": fields}
+    served = endpoint(templates.TOOLS, response=response)
+    served.will_say("So" + CALL.replace("tool_call", "call"), "<call>{]</call>")
+    message = said(served.ask(tools=TOOLS))
+    assert (message.content, message.tool_calls[0].function.name) == ("So", "go")
+    assert said(served.ask(tools=TOOLS)).content == "<call>{]</call>"

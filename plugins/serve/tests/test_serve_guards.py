@@ -2,6 +2,7 @@
 
 import json
 import socket
+from collections import defaultdict
 from contextlib import closing
 from http.client import HTTPConnection
 
@@ -11,6 +12,7 @@ import tiny
 from serving import Agent, user
 
 import graftwork as gw
+import graftwork_serve as serve
 from graftwork_serve._command import main
 
 ASK = json.dumps({"messages": [user("Hi")]})
@@ -93,3 +95,10 @@ def test_a_port_in_use_is_an_option_error(endpoint, tmp_path):
     options = {"model": tiny.model(), "tokenizer": tiny.tokenizer(), "output_dir": tmp_path}
     with pytest.raises(gw.OptionError, match="another host or port"):
         gw.train("grpo", rollout="serve", serve={"port": endpoint().port}, max_steps=1, **options)
+
+
+def test_several_processes_need_an_explorer_apart():
+    settings = defaultdict(int, max_steps=1, batch_size=3, num_processes=2)
+    assert len(serve.graftwork_dataset(serve.Options(), settings | {"mode": "async"})) == 3
+    with pytest.raises(gw.OptionError, match="Set mode to async"):
+        serve.graftwork_dataset(serve.Options(), settings | {"mode": "sync"})
