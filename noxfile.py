@@ -114,8 +114,8 @@ def apart(session: nox.Session) -> None:
 
 @nox.session
 def benchmark(session: nox.Session) -> None:
-    """`-- speed FOLDER` beside TRL, or `-- data` for large datasets: see docs/performance.md."""
+    """`-- speed FOLDER` beside TRL, `-- data` or `-- overlap`: see docs/performance.md."""
     if not session.posargs:
-        session.error("Name a benchmark: nox -s benchmark -- speed FOLDER, or -- data")
+        session.error("Name a benchmark: nox -s benchmark -- speed FOLDER, data or overlap")
     install(session, TRL)
     session.run("python", f"tests/benchmarks/{session.posargs[0]}.py", *session.posargs[1:])

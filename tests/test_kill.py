@@ -1,5 +1,6 @@
 """SIGKILL just before each thing that a run does to its folder, in turn, and then `resume`."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -45,6 +46,7 @@ def test_a_run_killed_at_any_moment_resumes_bit_for_bit(train, model_folder, tmp
         return train(algorithm, rows, output_dir=folder, resume=True, **options).output_dir
 
     unbroken, states = run(tmp_path / "unbroken"), set()
+    gc.collect()  # or each child would close earlier runs' files
     for moment in itertools.count(0, stride):
         folder = tmp_path / str(moment)
         child = multiprocessing.get_context("fork").Process(

@@ -91,7 +91,7 @@ def test_flags_beat_the_file_and_the_file_beats_the_algorithm(tmp_path):
         ("dpo", {"bta": 1}, 'Did you mean "beta"'),
         ("sft", {"beta": 1}, 'Unknown option "beta"'),
         ("sft", {"per_device_train_batch_size": 1}, "Use batch_size"),
-        ("sft", {"bonus.coef": 1}, '"bonus" is not in plugins'),
+        ("sft", {"bonus.coef": 1}, '"bonus" is not among the plugins'),
         ("sft", {"batch_size": 2.5}, "batch_size is 2.5, but it must be a whole number"),
         ("sft", {"batch_size": 0}, "batch_size must be >= 1"),
         ("sft", {"batch_size": True}, "whole number"),

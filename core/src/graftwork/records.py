@@ -145,7 +145,8 @@ class Rollout:
     info: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
     """Anything else about the attempt. Reward functions receive it like columns."""
     rewards: Mapping[str, float | None] = attrs.field(factory=dict, kw_only=True)
-    """Each reward by name, before weighting. A rollout hook may put its own here."""
+    """Each reward by name, before weighting. A rollout hook may put its own here, each a number
+    or a list with one for each turn."""
     reward: float | None = attrs.field(default=None, kw_only=True)
     """Their weighted sum, set by the core; `None` if no reward had an opinion. A rollout hook that
     sets it has summed its own rewards, the turns' included, and only further ones are added."""

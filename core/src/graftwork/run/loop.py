@@ -196,8 +196,11 @@ class Loop:
                 self._log(unlogged)
             if self.tally.step > self.saved:
                 # The buffer may be what failed. The next start tells it.
-                path = self._checkpoint(True, tell=isinstance(error, SignalledError))
-                say(f"Saved {path}, from which resume goes on.")
+                try:
+                    path = self._checkpoint(True, tell=isinstance(error, SignalledError))
+                    say(f"Saved {path}, from which resume goes on.")
+                except GraftworkError as second:
+                    say(f"No checkpoint could be saved: {second}")
             if isinstance(error, SignalledError):
                 signals.leave(error.number)
             raise

@@ -63,7 +63,9 @@ class Training:
                 say(f"The run in {folder.path} has already finished.")
                 return {}
         checkpoint = run.processes.on_main(lambda: _last_checkpoint(folder.path))
-        say("\n".join(run.inputs.lines()))
+        reports = (report for own in run.inputs.reports.values() for report in own)
+        if run.settings.dataset is not None or any(r.kept < r.read for r in reports):
+            say("\n".join(run.inputs.lines()))  # a plugin's rows may be mere placeholders
         for advice in run.advice:
             run.notify(advice)
 

@@ -123,6 +123,7 @@ def explore(run: Assembly, *, is_alone: bool) -> None:
             set_seed(settings.seed)
             networks = run.models.load(run.precision, run.notify, only_policy=True)
             sampler = Resident(networks["policy"], local_samplers(run, networks["policy"]))
+        stack.enter_context(signals.deferred(announce=False))  # until the plugins are torn down
         _set_up(run, networks, stack)
         tasks = Tasks(hooks, run.dataset, settings, schedule, run.notify)
         is_done = _order_first(run, tasks, explorer, buffer, total) if is_alone else lambda: False
@@ -139,7 +140,7 @@ def explore(run: Assembly, *, is_alone: bool) -> None:
             notify=run.notify,
         )
         say(f"Exploring for {run.record['algorithm']}.")
-        with signals.deferred(announce=False), ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(1) as thread:
             try:
                 off_any_loop(
                     lambda: asyncio.run(signals.interruptible(service.run(is_done))), thread
