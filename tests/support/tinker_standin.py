@@ -10,6 +10,7 @@ import socket
 import threading
 from collections import Counter
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import safetensors.torch
@@ -252,6 +253,11 @@ class StandIn:
     def _answer(self, method, route, body):
         self.calls[kind := "delete" if method == "DELETE" else route.rpartition("/")[2]] += 1
         if kind in self.faults and (result := self.faults[kind](self.calls[kind])) is not None:
+            # A request that is accepted and then fails has had its turn.
+            if kind == "forward_backward":
+                self._turn(wire.ForwardBackwardRequest.FromString(body))
+            elif "seq_id" in (fields := json.loads(body)) and "model_id" in fields:
+                self._turn(SimpleNamespace(**fields))
             return self._promise(result)
         match method, route.split("/"):
             case "POST", ["client", "config" | "dynamic_config"] | ["session_heartbeat"]:

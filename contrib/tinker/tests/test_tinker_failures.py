@@ -169,7 +169,7 @@ def test_resume_names_a_checkpoint_that_cannot_be_used(remote, service, tmp_path
 def test_weights_that_cannot_be_deleted_are_named(remote, service, capsys):
     service.faults["delete"] = refuse(403)
     remote("sft", ROWS)
-    (path,) = service.stored
+    (path,) = service.kept("external_weights")
     assert f"tinker checkpoint delete {path}" in " ".join("".join(capsys.readouterr()).split())
 
 

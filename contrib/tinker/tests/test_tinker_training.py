@@ -108,7 +108,7 @@ def test_peft_and_export_load_the_model_that_the_service_trained(
     merged = transformers.AutoModelForCausalLM.from_pretrained(gw.export(folder, tmp_path / "out"))
     for model in (peft.AutoPeftModelForCausalLM.from_pretrained(folder), merged):
         tiny.close(tiny.logits(model, ids).log_softmax(-1), expected, 1e-4)
-    assert not service.stored
+    assert len(service.stored) == len(service.kept("weights")) == 1  # the last checkpoint
     assert {*service.sessions.values()} == {"success"}
     assert not any(KEY.encode() in f.read_bytes() for f in folder.rglob("*") if f.is_file())
 
@@ -138,6 +138,20 @@ def test_a_resumed_run_equals_an_unbroken_one(remote, service, tmp_path, algorit
 
 
 @pytest.mark.apart
+@pytest.mark.parametrize(("route", "call"), [("forward_backward", 3), ("save_weights_external", 1)])
+def test_a_failure_outside_an_update_costs_no_step(remote, service, tmp_path, route, call):
+    options = {"max_steps": 2, "batch_size": 2, "learning_rate": 0.01}
+    remote("sft", ROWS, output_dir=tmp_path / "unbroken", **options)
+    service.reset()
+    service.faults[route] = lambda n: {"error": "down"} if n == call else None
+    with pytest.raises(gw.TrainingError, match="down"):
+        remote("sft", ROWS, **options)
+    remote("sft", ROWS, resume=True, **options)
+    assert service.calls["optim_step"] == 2
+    resuming.assert_identical(tmp_path / "remote", tmp_path / "unbroken")
+
+
+@pytest.mark.apart
 def test_the_best_checkpoint_becomes_the_model(remote, tmp_path):
     options = {"learning_rate": 0.01, "lr_scheduler_type": "constant"}
     remote("sft", ROWS, output_dir=tmp_path / "first", **options)
@@ -148,20 +162,28 @@ def test_the_best_checkpoint_becomes_the_model(remote, tmp_path):
 
 def test_sampler_weights_do_not_pile_up(remote, service):
     remote("grpo", learning.ROWS, max_steps=5, **ONLINE)
-    assert len(service.lifetimes) == 5 + 1
+    assert service.calls["save_weights_for_sampler"] == 5
     assert all(ttl for path, ttl in service.lifetimes.items() if "/sampler_weights/" in path)
     assert service.most_stored["sampler_weights"] <= 3
-    assert not service.stored
+    assert len(service.stored) == len(service.kept("weights")) == 1  # the last checkpoint
 
 
 @pytest.mark.apart
-@pytest.mark.parametrize("options", [{}, {"mode": "async", "max_staleness": 1}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_steps": 15},
+        {"mode": "async", "max_staleness": 1, "max_steps": 35, "learning_rate": 0.004},
+    ],
+)
 def test_grpo_learns(remote, service, options):
     def train(algorithm, rows, model, **usual):
         return remote(algorithm, rows, **usual)
 
-    run = learning.assert_learns(train, "grpo", max_steps=25, max_completion_length=1, **options)
-    if options:
+    # An adapter leaves the head as it is, and the tiny model's is too flat to be sure of anything.
+    with service.model.lm_head.register_forward_hook(lambda layer, inputs, logits: 4 * logits):
+        run = learning.assert_learns(train, "grpo", max_completion_length=1, **options)
+    if "mode" in options:
         assert max(column(run, "staleness/max")) == 1
     assert service.most_stored["sampler_weights"] <= 5
-    assert not service.stored
+    assert len(service.stored) == len(service.kept("weights")) == 1  # the last checkpoint
