@@ -13,6 +13,12 @@ from ray._private import node, ray_constants
 
 import graftwork as gw
 
+_OWN = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # or any other work on the machine would starve the run
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process for nothing, on one machine
+}
+
 
 @contextmanager
 def connected(address: str | None) -> Iterator[bool]:
@@ -36,7 +42,7 @@ def connected(address: str | None) -> Iterator[bool]:
                 patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"})
             )
         if is_own:
-            stack.enter_context(patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"))
+            stack.enter_context(patch.dict(os.environ, _OWN))
             # With the dashboard and usage statistics both off, Ray still starts this server, and it
             # still asks three clouds' metadata services where it is. No setting prevents that.
             stack.enter_context(patch.object(node.Node, "start_api_server", lambda *_, **__: None))

@@ -15,7 +15,7 @@ from typing import Any, Literal, NoReturn
 
 import attrs
 import cloudpickle
-import psutil
+import psutil  # type: ignore[import-untyped]
 import ray
 
 import graftwork as gw
@@ -61,6 +61,10 @@ def make_job(work: object, names: Iterable[str]) -> Job:
     )
 
 
+def machine() -> str:
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+
+
 class _Relay(io.TextIOBase):
     """Stands in for a standard stream. Only a terminal gets less than whole lines."""
 
@@ -101,12 +105,12 @@ class Member:
 
     def run(self, carry_out: Callable[[Any], object]) -> bool:
         """Call `carry_out` with the job's work. Returns false if a signal ended that."""
-        self._post(Arrival(ray.util.get_node_ip_address()))
+        self._post(Arrival(machine()))
         threading.Thread(target=self._follow, daemon=True).start()
         failures = []
         try:
             self._admitted.wait()
-            with redirect_stdout(self._out), redirect_stderr(self._err):  # type: ignore[type-var]
+            with redirect_stdout(self._out), redirect_stderr(self._err):
                 carry_out(self._unpack())
         except (KeyboardInterrupt, SystemExit):
             return False
@@ -130,7 +134,7 @@ class Member:
             os.chdir(job.folder)
         except OSError as error:
             raise gw.OptionError(
-                f"The machine {ray.util.get_node_ip_address()} cannot see the working directory, "
+                f"The machine {machine()} cannot see the working directory, "
                 f"{job.folder}.\nStart the run from a folder that all the machines share."
             ) from error
         sys.path += [entry for entry in job.path if entry not in sys.path]

@@ -36,7 +36,8 @@ def launch(
     received: list[int] = []
     # Twice, because ray.init puts in a handler of its own and never takes it out.
     with _noted(received), connected(options.address) as is_own, _noted(received):
-        machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        machines = [node["Resources"] for node in nodes if node["Alive"]]
         plan = make_plan(options, settings, machines, explores=bool(explore), is_own=is_own)
         _wait_for_room(plan, received)
         if not received:
@@ -127,9 +128,8 @@ class Supervisor:
 
         def train() -> None:  # in a thread, also so that Ray Train leaves Ctrl-C alone
             try:
-                fitted.set_result(
-                    fit(training, self._mailbox, self._plan, self._settings["ddp_timeout"])
-                )
+                fit(training, self._mailbox, self._plan, self._settings["ddp_timeout"])
+                fitted.set_result(None)
             except BaseException as error:
                 fitted.set_exception(error)
 
@@ -204,7 +204,8 @@ class Supervisor:
         self._started += 1
 
     def _tend_explorers(self) -> None:
-        for result in ray.wait(list(self._explorers), timeout=0)[0]:
+        running = list(self._explorers)
+        for result in ray.wait(running, num_returns=len(running) or 1, timeout=0)[0]:
             try:
                 has_died = not ray.get(result)
             except ray.exceptions.RayError:

@@ -14,11 +14,12 @@ import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 import graftwork as gw
 from graftwork_ray._mailbox import Name
-from graftwork_ray._member import Job, Member
+from graftwork_ray._member import Job, Member, machine
 from graftwork_ray._resources import Plan
 
 
@@ -51,13 +52,13 @@ def fit(job: Job, mailbox: Any, plan: Plan, timeout: float) -> None:
         _Trainer(
             lambda: _work(job, mailbox, has_gpu, timeout),
             backend_config=_Config(),
-            scaling_config=ray.train.ScalingConfig(
+            scaling_config=ScalingConfig(
                 num_workers=plan.workers, use_gpu=has_gpu, resources_per_worker=dict(plan.worker)
             ),
-            run_config=ray.train.RunConfig(
+            run_config=RunConfig(  # type: ignore[arg-type]
                 storage_path=unused,
                 worker_runtime_env={"env_vars": plain},
-                failure_config=ray.train.FailureConfig(controller_failure_limit=0),
+                failure_config=FailureConfig(controller_failure_limit=0),
             ),
         ).fit()
 
@@ -100,7 +101,7 @@ def _join(stack: ExitStack, has_gpu: bool, timeout: float) -> None:
     if rank == 0 and is_one_machine:
         meeting = Path(stack.enter_context(tempfile.TemporaryDirectory()), "rendezvous").as_uri()
     elif rank == 0:
-        host = ray.util.get_node_ip_address()
+        host = machine()
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             probe.bind((host, 0))
             meeting = f"tcp://{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
