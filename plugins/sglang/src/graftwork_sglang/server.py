@@ -1,0 +1,206 @@
+"""SGLang's routes, and what its log-probs mean."""
+
+from collections.abc import Mapping
+from math import inf, nan
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import graftwork as gw
+from graftwork_sglang.connection import Connection, PassingError, quoted
+
+_SHARED = "It must be able to read the run's output_dir under the same path. See its log."
+_MEDDLING = ("preferred_sampling_params", "watermark_default_enabled", "watermark_enforce_all")
+
+
+@attrs.frozen(kw_only=True)
+class Weights:
+    name: str
+    is_adapter: bool
+    label: str
+    """The server's `weight_version` for as long as it has these weights, or this adapter's base."""
+
+
+@attrs.frozen
+class Token:
+    id: int
+    logprob: float
+    full: float
+    """Before top-k and top-p."""
+
+
+class Server:
+    def __init__(
+        self, connection: Connection, settings: Mapping[str, Any], stop_ids: frozenset[int]
+    ) -> None:
+        self.name, self.stop_ids = connection.name, stop_ids
+        self.truncates = bool(settings["top_k"]) or settings["top_p"] < 1
+        self._http, self._settings = connection, settings
+        if settings["top_k"] and settings["top_p"] < 1:
+            raise gw.OptionError(
+                "SGLang applies top_k and top_p side by side, where the run applies top_p to what "
+                "top_k has left.\nRemove one of them."
+            )
+        if settings["temperature"] < 1e-6 or (settings["top_k"] == 1 != settings["temperature"]):
+            raise gw.OptionError(
+                "SGLang leaves the temperature out of its log-probs when it decodes greedily.\n"
+                "Raise top_k above 1 and the temperature above 1e-6, or use temperature 1."
+            )
+
+    async def _inspect(self) -> dict[str, Any]:
+        """At every load, since the server may have been started anew. Gives its flags."""
+        with self._http.reading(await self._http.ask("/server_info"), "Check sglang.url.") as info:
+            flags = {"weight_version": info["weight_version"], **info}
+        for flag in filter(flags.get, _MEDDLING):
+            raise gw.OptionError(
+                f"{self.name} changes how every request is sampled.\n"
+                f"Start it without --{flag.replace('_', '-')}."
+            )
+        if self._settings["temperature"] != 1 and await self._http.retrying(self._is_raw):
+            raise gw.OptionError(
+                f"{self.name} gives log-probs before temperature, and this run needs them after it."
+                "\nStart it without the environment variable SGLANG_RETURN_ORIGINAL_LOGPROB."
+            )
+        return flags
+
+    async def _is_raw(self) -> bool:
+        """No route tells. But at a huge temperature, only raw log-probs differ from each other."""
+        sampling = {"max_new_tokens": 1, "temperature": 1e6, "top_k": -1, "top_p": 1.0}
+        # Several tokens: after a lone padding token, all logits may be equal.
+        body = {"input_ids": [20, 30, 40], "sampling_params": sampling}
+        reply = await self._http.send(
+            "/generate", body | {"return_logprob": True, "top_logprobs_num": 5}
+        )
+        with self._http.reading(reply) as answer:
+            self._check_finish(answer["meta_info"])
+            best = [float(entry[0]) for entry in answer["meta_info"]["output_top_logprobs"][0]]
+            return max(best) - min(best) > 1e-3
+
+    def _lost(self) -> gw.TrainingError:
+        return gw.TrainingError(
+            f"{self.name} no longer has this run's weights: it has restarted, or another run uses "
+            "it.\nGive the run a server of its own, and go on with resume."
+        )
+
+    async def load_model(self, name: str, folder: Path) -> Weights:
+        await self._inspect()
+        body = {"model_path": str(folder), "weight_version": name, "flush_cache": True}
+        await self._http.retrying(self._update, body)
+        return Weights(name=name, is_adapter=False, label=name)
+
+    async def _update(self, body: dict[str, Any]) -> None:
+        reply = await self._http.send("/update_weights_from_disk", body)
+        if "cache was not flushed" in reply.text:
+            raise PassingError(
+                f"{self.name} cannot reset its prefix cache while requests are running.\n"
+                "Give the run a server of its own."
+            )
+        with self._http.reading(reply, _SHARED) as answer:
+            if answer["success"] is not True:
+                raise ValueError("it reports a failure as a success")
+
+    async def check_for_adapter(self, adapter: Mapping[str, Any]) -> str:
+        """Gives the label of the base model."""
+        flags = await self._inspect()
+        if not flags.get("enable_lora") or (flags.get("max_lora_rank") or inf) < adapter["r"]:
+            raise gw.OptionError(
+                f"{self.name} takes no adapter of rank {adapter['r']}.\nStart it with "
+                f"--enable-lora --max-lora-rank {adapter['r']} --lora-target-modules all."
+            )
+        with self._http.reading(await self._http.ask("/model_info")) as info:
+            label = str(info["weight_version"])
+        if label != flags["weight_version"]:  # which is the one that it was started with
+            raise gw.ModelError(
+                f"{self.name} has had its model overwritten, with {quoted(label)}, so the adapter "
+                "would sit on the wrong base.\nRestart the server."
+            )
+        return label
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        body = {"lora_name": name, "lora_path": str(folder)}
+        reply = await self._http.ask("/load_lora_adapter", body)
+        if "is already loaded" in reply.text:  # by an attempt whose answer was lost
+            return
+        remedy = _SHARED
+        if "memory pool" in reply.text:
+            remedy = "Start it with --lora-target-modules all."
+        elif "data-parallel" in reply.text:
+            remedy = "Start it with --dp-size 1."
+        with self._http.reading(reply, remedy) as answer:
+            if answer["success"] is not True:
+                raise ValueError("it reports a failure as a success")
+
+    async def unload_adapter(self, name: str) -> None:
+        reply = await self._http.send("/unload_lora_adapter", {"lora_name": name})
+        if "does not exist" not in reply.text:
+            self._http.expect(reply)
+
+    async def generate(self, weights: Weights, ids: list[int], room: int, seed: int) -> list[Token]:
+        """From 1 to `room` tokens."""
+        sampling = {
+            "max_new_tokens": room,
+            "sampling_seed": seed,
+            "temperature": self._settings["temperature"],
+            "top_k": self._settings["top_k"] or -1,
+            "top_p": self._settings["top_p"],
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "stop_token_ids": sorted(self.stop_ids),
+            "ignore_eos": False,  # which would switch off our stop tokens with the model's own
+        }
+        body = {
+            "input_ids": ids,
+            "sampling_params": sampling,
+            "lora_path": weights.name if weights.is_adapter else None,
+            "cache_salt": weights.name,  # for caches outside the server, which no flush reaches
+            "return_logprob": True,
+            "return_sampling_mask": bool(self._settings["top_k"]),  # refused without top-k
+        }
+        return await self._http.retrying(self._complete, body, weights.label)
+
+    def _check_finish(self, meta: dict[str, Any]) -> None:
+        if meta["finish_reason"]["type"] not in ("stop", "length"):
+            raise PassingError(
+                f"{self.name} broke off a completion: {quoted(meta['finish_reason'])}.\n"
+                "See its log, and let nothing else pause it."
+            )
+
+    async def _complete(self, body: dict[str, Any], label: str) -> list[Token]:
+        reply = await self._http.send("/generate", body)
+        refusal = reply.text if reply.status_code == 400 else ""
+        if "never been loaded" in refusal or "LoRA is not enabled" in refusal:
+            raise self._lost()
+        longer = "Raise its --context-length, or lower max_length."
+        is_long = "context length" in refusal or "allowed length" in refusal
+        with self._http.reading(reply, longer if is_long else "See its log.") as answer:
+            meta, ids = answer["meta_info"], answer["output_ids"]
+            self._check_finish(meta)
+            spans = [span["version"] for span in meta.get("weight_versions") or ()]
+            if {meta["weight_version"], *spans} != {label}:
+                raise self._lost()
+            if meta["prompt_tokens"] != len(body["input_ids"]) or not ids:
+                raise gw.TrainingError(f"{self.name} has cut a sequence short.\n{longer}")
+            if ids != [entry[1] for entry in meta["output_token_logprobs"]]:
+                raise ValueError("its log-probs are of other tokens")
+            if len(ids) > body["sampling_params"]["max_new_tokens"]:
+                raise ValueError(f"it gave {len(ids)} tokens")
+            if not self.stop_ids.isdisjoint(ids[:-1]):
+                raise ValueError("it went on after a stop token")
+            full = kept = [_logprob(entry[0]) for entry in meta["output_token_logprobs"]]
+            if body["return_sampling_mask"]:
+                kept = list(map(_logprob, meta["output_token_sampling_logprobs"]))
+            elif self.truncates:
+                kept = [nan] * len(full)
+            return [Token(*values) for values in zip(ids, kept, full, strict=True)]
+
+    async def close(self) -> None:
+        await self._http.close()
+
+
+def _logprob(value: float) -> float:
+    if not -inf < value < 1e-3:
+        raise ValueError(f"it gave the log-prob {value}")
+    return value

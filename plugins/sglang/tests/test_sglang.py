@@ -1,0 +1,60 @@
+import math
+from typing import ClassVar
+
+import pytest
+import tiny
+from inference_contract import PROMPT, Contract
+from inference_sglang import Sglang
+
+import graftwork as gw
+import graftwork_sglang
+
+
+class TestSglang(Contract):
+    plugin, name, stand_in, longer = graftwork_sglang, "sglang", Sglang, "--context-length"
+    tempered: ClassVar = {}
+
+    def test_top_k_gives_both_kinds_of_logprob_and_top_p_only_the_full_one(
+        self, serve, connect, draw, versions
+    ):
+        server, logits = serve(), tiny.logits(versions["model"][0][1], PROMPT)[-1] / 0.5
+        by_k = draw(connect(server, temperature=0.5, top_k=3), 1)
+        by_p = draw(connect(server, temperature=0.5, top_p=0.5), 1)
+        for turn in (by_k, by_p):
+            tiny.close(turn.full_logprobs[0], logits.log_softmax(-1)[turn.sampled_ids[0]])
+        kept = logits.topk(3).values.logsumexp(-1)
+        tiny.close(by_k.logprobs[0], logits[by_k.sampled_ids[0]] - kept)
+        assert math.isnan(by_p.logprobs[0])
+
+    @pytest.mark.parametrize(
+        ("flags", "settings", "remedy"),
+        [
+            ({"original_logprob": True}, {"temperature": 0.99}, "SGLANG_RETURN_ORIGINAL_LOGPROB"),
+            ({"preferred_sampling_params": {"stop": "."}}, {}, "--preferred-sampling-params"),
+            ({}, {"top_k": 5, "top_p": 0.9}, "Remove one"),
+            ({}, {"top_k": 1, "temperature": 0.5}, "Raise top_k"),
+        ],
+    )
+    def test_a_server_that_cannot_give_what_the_run_needs_is_refused(
+        self, flags, settings, remedy, serve, connect
+    ):
+        with pytest.raises(gw.OptionError, match=remedy):
+            connect(serve(**flags), **settings)
+
+    def test_a_prompt_that_the_server_cuts_is_an_error(self, serve, connect, draw):
+        with pytest.raises(gw.TrainingError, match="has cut"):
+            draw(connect(serve(context=3, allow_auto_truncate=True)))
+
+    def test_rank_stabilised_scaling_which_the_server_would_ignore_is_refused(self, serve, grpo):
+        with pytest.raises(gw.OptionError, match="use_rslora"):
+            grpo(serve(), use_peft=True, use_rslora=True)
+
+    def test_weights_are_sent_under_the_admin_key(self, serve, connect, draw, monkeypatch):
+        with pytest.raises(gw.OptionError, match="Start it with --admin-api-key"):
+            connect(serve(admin_api_key=None))
+        server = serve(api_key="sesame", admin_api_key="barley")
+        monkeypatch.setenv("SGLANG_API_KEY", "sesame")
+        with pytest.raises(gw.OptionError, match="SGLANG_ADMIN_API_KEY"):
+            connect(server)
+        monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "barley")
+        assert len(draw(connect(server)).sampled_ids) == 4

@@ -1,0 +1,102 @@
+"""HTTP to the server: the key, time limits, and retries of the failures that may pass."""
+
+import os
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import httpx
+import tenacity
+
+import graftwork as gw
+
+T = TypeVar("T")
+_KEY = "VLLM_API_KEY"
+_BUSY = (408, 429, 502, 503, 504)
+
+
+class PassingError(gw.TrainingError):
+    """The same request may succeed later."""
+
+
+def quoted(text: object) -> str:
+    """A server's words, short and with control characters spelt out."""
+    return repr(str(text)[:600])
+
+
+def _authorisation(variable: str) -> dict[str, str]:
+    key = os.environ.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):  # the HTTP library's own error would show it
+        raise gw.OptionError(f"{variable} holds characters that no key has.\nSet it again.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+class Connection:
+    def __init__(self, url: str, *, timeout: float, retries: int) -> None:
+        self.name = f"The vLLM server at {url}"
+        self._timeout, self._retries = timeout, retries
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
+        self._client = httpx.AsyncClient(
+            base_url=url.rstrip("/").removesuffix("/v1"),
+            headers=_authorisation(_KEY),
+            timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
+            transport=httpx.AsyncHTTPTransport(limits=limits),  # which no proxy variable diverts
+        )
+
+    async def send(self, route: str, body: Any = None) -> httpx.Response:
+        """One attempt: a POST if there is a body. The caller judges any lasting error status."""
+        try:
+            reply = await self._client.request("GET" if body is None else "POST", route, json=body)
+        except (httpx.ReadTimeout, httpx.WriteTimeout) as error:
+            raise PassingError(
+                f"{self.name} did not answer {route} within {self._timeout:g} s.\n"
+                "Raise vllm.timeout, or lower sampler_rows."
+            ) from error
+        except httpx.RequestError as error:
+            raise PassingError(
+                f"{self.name} cannot be reached: {quoted(str(error) or type(error).__name__)}.\n"
+                "Check vllm.url, and that the server is up."
+            ) from error
+        if reply.status_code in (401, 403):
+            raise gw.OptionError(
+                f"{self.name} denies access to {route}.\n"
+                f"Set the environment variable {_KEY} to its --api-key."
+            )
+        if reply.status_code in _BUSY:
+            raise PassingError(f"{self.answered(reply)}\nSee its log, or raise vllm.retries.")
+        return reply
+
+    async def retrying(self, attempt: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(PassingError),
+            stop=tenacity.stop_after_attempt(self._retries + 1),
+            wait=tenacity.wait_exponential(multiplier=0.25, max=30),
+            reraise=True,
+        )
+        return await retrying(attempt, *arguments)
+
+    async def ask(self, route: str, body: Any = None) -> httpx.Response:
+        return await self.retrying(self.send, route, body)
+
+    def answered(self, reply: httpx.Response) -> str:
+        route = reply.request.url.path
+        return f"{self.name} answered {route} with {reply.status_code}: {quoted(reply.text)}."
+
+    def expect(self, reply: httpx.Response, remedy: str = "See its log.") -> None:
+        if reply.status_code != 200:
+            raise gw.TrainingError(f"{self.answered(reply)}\n{remedy}")
+
+    @contextmanager
+    def reading(self, reply: httpx.Response, remedy: str = "See its log.") -> Iterator[Any]:
+        """The JSON of a success. If the block misses something in it, the server is blamed."""
+        self.expect(reply, remedy)
+        try:
+            yield reply.json()
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise gw.TrainingError(
+                f"{self.answered(reply)}\nThat is not what vLLM 0.32 answers ({quoted(error)}). "
+                "Check vllm.url and the server's version."
+            ) from error
+
+    async def close(self) -> None:
+        await self._client.aclose()

@@ -1,0 +1,207 @@
+"""vLLM's routes, and what its log-probs mean."""
+
+from collections.abc import Mapping
+from math import inf, nan
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import graftwork as gw
+from graftwork_vllm.connection import Connection, PassingError, quoted
+
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+_SHARED = "It must be able to read the run's output_dir under the same path."
+
+
+@attrs.frozen(kw_only=True)
+class Weights:
+    name: str
+    is_adapter: bool
+    label: str
+    """The server's `weight_version` for as long as it has these weights, or this adapter's base."""
+
+
+@attrs.frozen
+class Token:
+    id: int
+    logprob: float
+    full: float
+    """Before top-k and top-p."""
+
+
+class Server:
+    def __init__(
+        self, connection: Connection, settings: Mapping[str, Any], stop_ids: frozenset[int]
+    ) -> None:
+        self.name, self.stop_ids = connection.name, stop_ids
+        self.truncates = bool(settings["top_k"]) or settings["top_p"] < 1
+        self._http, self._settings = connection, settings
+        self._model, self._is_raw = "", False
+        if not 0.01 <= settings["temperature"] <= 2:  # it would raise a lower one unasked
+            raise gw.OptionError("vLLM samples only at a temperature from 0.01 to 2.\nChange it.")
+        # Raw log-probs lack the temperature, and processed ones have been truncated.
+        self._modes = ["processed_logprobs"]
+        if self.truncates and settings["stale_samples"]:
+            self._modes = []
+        if settings["temperature"] == 1:
+            self._modes.append("raw_logprobs")
+        if not self._modes:
+            raise gw.OptionError(
+                "This run trains on older samples, so it needs log-probs after temperature and "
+                "before top_k and top_p, which vLLM does not give.\nRemove top_k and top_p, or use "
+                "temperature 1 and start the server with --logprobs-mode raw_logprobs."
+            )
+
+    async def _inspect(self) -> Any:
+        """At every load, since the server may have been started anew. Gives its LoRA settings."""
+        http = self._http
+        with http.reading(await http.ask("/v1/models"), "Check vllm.url.") as models:
+            self._model = models["data"][0]["id"]
+        reply = await http.ask("/server_info?config_format=json")
+        if reply.status_code == 404:
+            raise gw.OptionError(
+                f"{self.name} does not tell its settings or which weights it has.\n"
+                "Start it with the environment variable VLLM_SERVER_DEV_MODE=1."
+            )
+        with http.reading(reply) as info:
+            config = info["vllm_config"]
+            mode, lora = config["model_config"]["logprobs_mode"], config["lora_config"]
+        if mode not in self._modes:
+            needs = "after temperature"
+            if "processed_logprobs" not in self._modes:
+                needs = "before top_k and top_p, since it trains on older samples"
+            raise gw.OptionError(
+                f"{self.name} gives {quoted(mode)}, and this run needs log-probs {needs}.\n"
+                f"Start it with --logprobs-mode {self._modes[0]}."
+            )
+        self._is_raw = mode == "raw_logprobs"
+        return lora
+
+    async def _label(self) -> str:
+        with self._http.reading(await self._http.ask("/weight_info")) as info:
+            return str(info["weight_version"])
+
+    def _lost(self) -> gw.TrainingError:
+        return gw.TrainingError(
+            f"{self.name} no longer has this run's weights: it has restarted, or another run uses "
+            "it.\nGive the run a server of its own, and go on with resume."
+        )
+
+    async def load_model(self, name: str, folder: Path) -> Weights:
+        http = self._http
+        await self._inspect()
+        # The label goes first, so a restart at any later moment wipes it, and is noticed.
+        http.expect(await http.ask("/update_weight_version", {"new_version": name}))
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        http.expect(await http.ask("/collective_rpc", reload), f"{_SHARED} See its log.")
+        await http.retrying(self._reset_cache)
+        if await self._label() != name:
+            raise self._lost()
+        return Weights(name=name, is_adapter=False, label=name)
+
+    async def _reset_cache(self) -> None:
+        with self._http.reading(await self._http.send("/reset_prefix_cache", {})) as answer:
+            if answer["success"] is not True:
+                raise PassingError(
+                    f"{self.name} cannot reset its prefix cache while requests are running.\n"
+                    "Give the run a server of its own."
+                )
+
+    async def check_for_adapter(self, adapter: Mapping[str, Any]) -> str:
+        """Gives the label of the base model."""
+        lora = await self._inspect()
+        rank = max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()])
+        if rank > _RANKS[-1]:
+            raise gw.OptionError(f"vLLM serves ranks up to {_RANKS[-1]}.\nLower lora_r.")
+        if not lora or lora["max_lora_rank"] < rank:
+            raise gw.OptionError(
+                f"{self.name} takes no adapter of rank {rank}.\nStart it with --enable-lora "
+                f"--max-lora-rank {min(size for size in _RANKS if size >= rank)}."
+            )
+        if lora.get("target_modules"):
+            raise gw.OptionError(
+                f"{self.name} applies adapters only to some layers, and skips the rest.\n"
+                "Start it without --lora-target-modules."
+            )
+        if (label := await self._label()) != "default":
+            raise gw.ModelError(
+                f"{self.name} has had its model overwritten, with {quoted(label)}, so the adapter "
+                "would sit on the wrong base.\nRestart the server."
+            )
+        return label
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        body = {"lora_name": name, "lora_path": str(folder)}
+        reply = await self._http.ask("/v1/load_lora_adapter", body)
+        if reply.status_code == 404 and name not in reply.text:  # the route, and not the folder
+            raise gw.OptionError(
+                f"{self.name} loads no adapters while it runs.\n"
+                "Start it with the environment variable VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
+            )
+        if "has already been loaded" not in reply.text:  # by an attempt whose answer was lost
+            self._http.expect(reply, _SHARED if reply.status_code == 404 else "See its log.")
+
+    async def unload_adapter(self, name: str) -> None:
+        reply = await self._http.send("/v1/unload_lora_adapter", {"lora_name": name})
+        if reply.status_code != 404:
+            self._http.expect(reply)
+
+    async def generate(self, weights: Weights, ids: list[int], room: int, seed: int) -> list[Token]:
+        """From 1 to `room` tokens."""
+        body = {
+            "model": weights.name if weights.is_adapter else self._model,
+            "prompt": ids,
+            "max_tokens": room,
+            "seed": seed,
+            # Whatever is left out here comes from the model's generation_config.json.
+            **{name: self._settings[name] for name in ("temperature", "top_k", "top_p")},
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "watermarking": False,
+            "stop_token_ids": sorted(self.stop_ids),
+            "ignore_eos": True,  # only the model's own stop tokens
+            "cache_salt": weights.name,  # for caches outside the server, which no reset reaches
+            "logprobs": 0,
+            "return_token_ids": True,
+        }
+        tokens = await self._http.retrying(self._complete, body)
+        # A completion does not say which weights made it. A label that is lost never comes back.
+        if await self._label() != weights.label:
+            raise self._lost()
+        return tokens
+
+    async def _complete(self, body: dict[str, Any]) -> list[Token]:
+        reply = await self._http.send("/v1/completions", body)
+        if reply.status_code == 404:
+            raise self._lost()
+        is_long = "context length" in reply.text and reply.status_code == 400
+        remedy = "Raise its --max-model-len, or lower max_length." if is_long else "See its log."
+        with self._http.reading(reply, remedy) as answer:
+            (choice,) = answer["choices"]
+            if choice["finish_reason"] not in ("stop", "length"):
+                raise PassingError(
+                    f"{self.name} broke off a completion: {quoted(choice['finish_reason'])}.\n"
+                    "See its log, and let nothing else pause it."
+                )
+            if choice["prompt_token_ids"] != body["prompt"]:
+                raise ValueError("it changed the prompt")
+            pairs = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
+            tokens = [self._token(*pair) for pair in pairs]
+            if not 0 < len(tokens) <= body["max_tokens"]:
+                raise ValueError(f"it gave {len(tokens)} tokens")
+            if any(token.id in self.stop_ids for token in tokens[:-1]):
+                raise ValueError("it went on after a stop token")
+            return tokens
+
+    def _token(self, token: int, logprob: float) -> Token:
+        if not isinstance(token, int) or not -inf < logprob < 1e-3:
+            raise ValueError(f"it gave the token {token} the log-prob {logprob}")
+        if not self.truncates:
+            return Token(token, logprob, logprob)
+        return Token(token, nan, logprob) if self._is_raw else Token(token, logprob, nan)
+
+    async def close(self) -> None:
+        await self._http.close()
