@@ -61,8 +61,8 @@ def _render(name: str, kind: str) -> dict[str, str]:
         f"src/{module}/__init__.py": f"{kind}/plugin.py",
         f"tests/test_{module}.py": f"{kind}/tests.py",
     }
-    if kind != "algorithm":  # the others read a column that the kit's own rows may lack
-        templates[f"src/{module}/conformance.json"] = "conformance.json"
+    if kind == "rollout":  # so that the kit runs it on plain prompts too
+        templates[f"src/{module}/conformance.json"] = "rollout/conformance.json"
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__),
         undefined=jinja2.StrictUndefined,
