@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import resuming
+import sides
 import tiny
 import transformers
 
 import graftwork as gw
+from graftwork.cli.main import main
 
 FORMATS = sorted((Path(__file__).parent / "formats").iterdir())
 
@@ -34,6 +36,17 @@ def test_a_stored_run_resumes_to_the_same_end(stored, name):
     assert steps == [4, 5, 6]
     for line, expected in zip(resuming.lines(Path(name)), stored[name], strict=True):
         assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+def test_a_stored_buffer_goes_on_with_its_groups_and_can_be_traced(stored, capsys):
+    before = sides.stored(Path("apart"))
+    run = sides.apart("algorithm.py", config="job.yaml", output_dir="apart", sync_offset=2)
+    assert len(before) == 5
+    assert before.items() <= sides.stored(Path("apart")).items()
+    for line, expected in zip(sides.results(run), stored["apart"], strict=True):
+        assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert main(["trace", "apart", "0.1"]) == 0
+    assert "rows.jsonl, line" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["full", "lora"])

@@ -1,6 +1,4 @@
-"""The laws that every installed algorithm must keep. A plugin's tests/laws.json may list the
-options to try them with, where "ANOTHER_MODEL" stands for one. Its rows are whichever of the
-shapes below it accepts.
+"""Properties of every installed algorithm, beyond the fixed cases of the conformance kit.
 
 A: the gradient is the same however a step is split.  B: step 0 is exactly neutral.
 E: a run that is resumed is the unbroken run.
@@ -22,6 +20,7 @@ from hypothesis import strategies as st
 from scripted import Scripted, varied
 
 import graftwork as gw
+from graftwork import testing
 from graftwork.model import hardware
 
 POINTS = {point.name: point for point in entry_points(group="graftwork.algorithms")}
@@ -30,11 +29,12 @@ OTHER = tiny.model(seed=1)
 
 
 def variants(name):
-    module = importlib.import_module(POINTS[name].module)
-    folder = next(p for p in Path(module.__file__).parents if p.name == "src").parent / "tests"
-    files = [f for f in (folder / f"laws-{name}.json", folder / "laws.json") if f.exists()]
-    listed = json.loads(files[0].read_text()) if files else [{}]
-    return [{k: OTHER if v == "ANOTHER_MODEL" else v for k, v in x.items()} for x in listed]
+    file = Path(importlib.import_module(POINTS[name].module).__file__).with_name("conformance.json")
+    listed = json.loads(file.read_text()).get(name, [{}]) if file.exists() else [{}]
+    return [
+        {k: OTHER if v == "ANOTHER_MODEL" else v for k, v in case.items() if k != "first_step"}
+        for case in listed
+    ]
 
 
 CASES = [
@@ -42,12 +42,7 @@ CASES = [
     for name in sorted(ALGORITHMS)
     for number, options in enumerate(variants(name))
 ]
-tokens = st.lists(st.integers(5, 8), min_size=1, max_size=12)  # few, so that prefixes are shared
-tasks = st.lists(
-    st.tuples(tokens, st.lists(tokens, min_size=2, max_size=3, unique_by=tuple)),
-    min_size=1,
-    max_size=4,
-)
+tasks = testing.tasks()
 UNEQUAL = [([10 + i], [[20] * n, [21, 22 + i]]) for i, n in enumerate([1, 9, 2, 30, 3, 20])]
 
 
@@ -103,12 +98,6 @@ def test_gradient_and_metrics_do_not_depend_on_the_microbatch_budget(
     train, inputs, algorithm, tasks, budget
 ):
     both_ways(train, algorithm, budget, **inputs(algorithm, tasks), **variants(algorithm)[0])
-
-
-@pytest.mark.parametrize(("algorithm", "options"), CASES)
-@pytest.mark.parametrize("budget", [1, 36])
-def test_very_unequal_answers_and_a_short_last_batch(train, inputs, algorithm, options, budget):
-    both_ways(train, algorithm, budget, batch_size=4, **inputs(algorithm, UNEQUAL), **options)
 
 
 def gpt2(p):
@@ -187,11 +176,10 @@ def test_dropout_stays_in_the_saved_config(train):
 
 
 @pytest.mark.parametrize(("algorithm", "options"), CASES)
-@pytest.mark.parametrize("use_peft", [False, True], ids=["full", "lora"])
-def test_a_resumed_run_is_the_unbroken_run(
-    train, inputs, model_folder, tmp_path, algorithm, options, use_peft
+def test_a_resumed_adapter_is_the_unbroken_one_bit_for_bit(
+    train, inputs, model_folder, tmp_path, algorithm, options
 ):
-    options = {**inputs(algorithm, UNEQUAL, sampled=True), **options, "use_peft": use_peft}
+    options = {**inputs(algorithm, UNEQUAL, sampled=True), **options, "use_peft": True}
     options |= {"model": model_folder, "max_steps": 5, "batch_size": 4, "shuffle": True}
     options |= {"learning_rate": 0.003}
     unbroken = train(algorithm, **options)

@@ -1,5 +1,6 @@
 """The explorer apart from the trainer: what is trained, and how stale it is."""
 
+import asyncio
 import json
 import math
 import os
@@ -130,6 +131,25 @@ def test_as_many_batches_are_in_flight_as_the_bound_allows_and_none_is_thrown_aw
     steps = [1, 1, 2, 2, 3, 4, 4, 5, 5, 6, 7, 7, 8, 8, 9]  # an epoch has five rows
     assert sides.uses(run.output_dir) == list(enumerate(steps))
     assert sorted(sides.stored(run.output_dir)) == list(range(15))
+
+
+def test_batches_in_flight_each_see_the_state_from_when_they_were_ordered(job):
+    class Counter:
+        @gw.hookimpl
+        def graftwork_before_step(self, state, step):
+            state["steps"] = step.number
+
+        @gw.hookimpl
+        async def graftwork_rollout(self, task, policy):
+            await asyncio.sleep(0.15)  # in which later orders arrive
+            return [gw.Rollout([await policy.sample(task.prompt_ids)], "") for _ in range(2)]
+
+        @gw.hookimpl
+        def graftwork_reward(self, groups, state):
+            return {"seen": [state.get("steps", 0)] * 2 * len(groups)}
+
+    run = apart(**job | {"max_steps": 7}, rollout=Counter(), max_staleness=2)
+    assert column(run, "rewards/seen/mean") == [0, 0, 0, 1, 2, 3, 4]
 
 
 def test_refills_borrow_from_later_batches_within_the_bound(job):

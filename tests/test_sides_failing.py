@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -159,7 +161,7 @@ def test_a_trainer_that_waits_stops_on_a_signal_with_a_checkpoint(job):
 
 def test_groups_of_steps_that_turn_out_otherwise_are_not_taken_for_on_policy(job):
     class Mended:
-        scale, ratios = 0.0, []  # noqa: RUF012
+        scale, ratios = 0.0, []
 
         @gw.hookimpl
         def graftwork_loss(self, scores):
@@ -223,6 +225,82 @@ def test_a_newer_buffer_and_a_file_that_is_none_are_refused(job, tmp_path):
     with pytest.raises(gw.OptionError, match="not a database"):
         gw.train("grpo", **job)
     assert (tmp_path / "groups.db").read_text() == "my notes " * 100
+
+
+def test_a_stored_group_keeps_its_row_if_a_resumed_selector_chooses_another(job):
+    class Chooser:
+        shift, prompts = 0, []
+
+        @gw.hookimpl
+        def graftwork_select(self, count, step):
+            return [(step.number + n + self.shift) % 4 for n in range(count)]
+
+        @gw.hookimpl
+        def graftwork_operate(self, groups):
+            self.prompts += [
+                (g.task.prompt_ids, g.rollouts[0].turns[0].context_ids) for g in groups
+            ]
+            return groups
+
+    job |= {"plugins": [Chooser()], "buffer": "sqlite", "sync_offset": 0, "save_steps": 3}
+    assert Side("sync", **job, callbacks=resuming.signal_at(5, signal.SIGKILL)).wait()
+    Chooser.shift = 1
+    gw.train("grpo", **job, resume=True)
+    assert len(Chooser.prompts) == 10
+    assert all(row == sampled for row, sampled in Chooser.prompts)
+
+
+def test_a_folder_that_has_moved_resumes_with_its_open_orders(job, tmp_path):
+    with pytest.raises(gw.TrainingError):
+        gw.train("grpo", **job, mode="explore", sync_timeout=0.3)
+    with pytest.raises(gw.TrainingError):
+        gw.train("grpo", **job, mode="train", sync_timeout=0.3)
+    job["output_dir"] = job["output_dir"].rename(tmp_path / "moved")
+    trainer = Side("train", **job, resume=True)
+    sides.until((job["output_dir"] / "weights" / "version-2").exists)
+    assert Side("explore", **job).wait() == trainer.wait() == 0
+    assert uses(job["output_dir"]) == ONCE_EACH
+
+
+def test_an_explorer_that_cannot_see_the_weights_says_so(job):
+    with pytest.raises(gw.TrainingError):
+        gw.train("grpo", **job, mode="explore", sync_timeout=0.3)
+    with pytest.raises(gw.TrainingError):
+        gw.train("grpo", **job, mode="train", sync_timeout=0.3)
+    shutil.rmtree(job["output_dir"] / "weights")
+    with sides.sa.create_engine(f"sqlite:///{job['output_dir']}/buffer.sqlite").begin() as own:
+        own.exec_driver_sql(
+            "insert into graftwork_members values ('far', 'train', 9e9, null, null)"
+        )
+    with pytest.raises(gw.TrainingError, match="Version 1 of the weights is not in"):
+        gw.train("grpo", **job, mode="explore", sync_timeout=0.3)
+
+
+def test_a_deleted_folder_is_not_resumed_from_its_buffer(job, tmp_path):
+    job |= {"buffer": f"sqlite:///{tmp_path}/groups.db", "max_steps": 2, "resume": True}
+    shutil.rmtree(gw.train("grpo", **job))
+    with pytest.raises(gw.OptionError, match="has been trained on"):
+        gw.train("grpo", **job)
+
+
+def test_a_signal_ends_the_wait_for_a_database_with_a_checkpoint(job, server):
+    def outage(event):
+        if event.step == 3:
+            server.kill()
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGTERM)).start()
+
+    with pytest.raises(gw.TrainingError, match="failed"):
+        gw.train("grpo", **job, buffer=server.new_database(), callbacks=outage)
+    server.start()
+    assert resuming.checkpoints(job["output_dir"]) == [2, 3]
+
+
+def test_an_error_from_before_a_side_came_is_in_its_own(job):
+    job |= {"reward_funcs": lambda completions: 1 / 0, "sync_timeout": 0.3}
+    with pytest.raises(gw.PluginError):
+        gw.train("grpo", **job, mode="explore")
+    with pytest.raises(gw.TrainingError, match=r"An earlier one failed: .*ZeroDivisionError"):
+        gw.train("grpo", **job, mode="train")
 
 
 REWARD = """

@@ -7,6 +7,8 @@ import tokenizers
 import torch
 import transformers
 
+from graftwork.testing import tiny_model
+
 SPECIALS = ["<pad>", "<s>", "</s>", "<|start|>", "<|end|>"]
 PAD, BOS, EOS, START, END = range(5)
 VOCABULARY = 272
@@ -51,24 +53,8 @@ def tokenizer(template=CHATML, *, bos=False, metaspace=False):
 
 
 def model(family="llama", seed=0, **changes):
-    settings = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-        "initializer_range": 0.1,
-        "pad_token_id": PAD,
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-        **changes,
-    }
-    given = {name: value for name, value in settings.items() if value is not ...}
-    torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **given)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    torch.manual_seed(seed)  # for what a test draws next
+    return tiny_model(family, seed, **changes)
 
 
 def weights(network):

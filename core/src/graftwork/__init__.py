@@ -1,6 +1,6 @@
 """Graftwork post-trains language models. Every algorithm is a plugin; this is the core.
 
-The names in `__all__` are the whole public API. Submodules are private.
+The names in `__all__` are the whole public API. Submodules are private, but for `testing`.
 """
 
 from importlib import import_module
@@ -34,13 +34,16 @@ if TYPE_CHECKING:
     from graftwork.registry import PluginInfo, import_object, plugins
     from graftwork.run.callbacks import Event
     from graftwork.run.classifier import Classifier
+    from graftwork.run.evaluate import evaluate
     from graftwork.run.export import export
     from graftwork.run.inspection import Inspection, inspect
     from graftwork.run.online.scoring import reward
     from graftwork.run.result import Run
     from graftwork.run.train import train
+    from graftwork.scaffold import new
     from graftwork.scores import ModelScores, Scores
     from graftwork.terms import Loss, Term, per_example, per_sequence, per_token
+    from graftwork.testing._check import check
 
 __all__ = [
     "REFERENCE",
@@ -79,12 +82,15 @@ __all__ = [
     "Term",
     "TrainingError",
     "Turn",
+    "check",
+    "evaluate",
     "export",
     "group_advantages",
     "hookimpl",
     "import_object",
     "inspect",
     "kl_estimate",
+    "new",
     "parse_flags",
     "per_example",
     "per_sequence",
@@ -114,13 +120,16 @@ _HOMES = {
     "registry": "PluginInfo import_object plugins",
     "run.callbacks": "Event",
     "run.classifier": "Classifier",
+    "run.evaluate": "evaluate",
     "run.export": "export",
     "run.inspection": "Inspection inspect",
     "run.online.scoring": "reward",
     "run.result": "Run",
     "run.train": "train",
+    "scaffold": "new",
     "scores": "ModelScores Scores",
     "terms": "Loss Term per_example per_sequence per_token",
+    "testing._check": "check",
 }
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid

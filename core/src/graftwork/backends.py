@@ -97,7 +97,7 @@ class Buffer(Protocol):
     def begin(self, step: int) -> None:
         """The trainer starts from the checkpoint of `step`: forget what it noted after that.
 
-        Forget also the open orders for later versions, and failures that no step has passed.
+        Forget also the open orders, and failures that no step has passed.
         """
 
     def order(self, order: Order) -> None:
@@ -110,7 +110,7 @@ class Buffer(Protocol):
         """This explorer's share of the oldest open order that has none of the `busy` tasks."""
 
     def store(self, outcomes: list[Outcome]) -> None:
-        """All or none. A task keeps the first outcome that is stored for it."""
+        """All or none. A number keeps the first outcome that is stored for it, with its task."""
 
     def operated(self, step: int, name: str, before: list[Group], after: list[Group]) -> None:
         """Note what an operator made of some groups."""
@@ -156,13 +156,17 @@ def graftwork_buffer(
     run: Mapping[str, Any],
     side: Literal["train", "explore", "both"],
     reward_weights: Mapping[str, float],
+    is_stopping: Callable[[], bool],
     options: Any,
     settings: Any,
     state: Any,
     encoder: Any,
     notify: Any,
 ) -> Buffer:
-    """Open `settings["buffer"]`. `run` is JSON that all sides of a run, and no other, agree on."""
+    """Open `settings["buffer"]`. `run` is JSON that all sides of a run, and no other, agree on.
+
+    Once `is_stopping()`, a signal has come, and the buffer should not wait for its database.
+    """
     raise NotImplementedError
 
 

@@ -25,6 +25,10 @@ class PluginError(GraftworkError):
     """A plugin or reward function is missing, broken, or broke its contract."""
 
 
+class SplitError(PluginError):
+    """A loss would give another gradient if its step were split otherwise."""
+
+
 class TrainingError(GraftworkError):
     """A run that was set up correctly could not go on."""
 

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -25,6 +26,8 @@ _MAY_WRITE_STATE = (
     "graftwork_operate",
     "graftwork_before_step",
 )
+STATES: ContextVar[Mapping[str, dict[str, Any]]] = ContextVar("states")
+"""In an explorer, the plugins' states as they were when the tasks in hand were ordered."""
 
 
 @attrs.define(eq=False)
@@ -49,7 +52,9 @@ def load_plugin(kind: str, reference: Any) -> Plugin:
 
 
 @contextmanager
-def blame(culprit: str, function: Callable[..., Any], *allowed: type[Exception]) -> Iterator[None]:
+def blame(
+    culprit: str, function: Callable[..., Any], *allowed: type[BaseException]
+) -> Iterator[None]:
     """Report an exception from a plugin's or user's function as theirs, with its line."""
     try:
         yield
@@ -62,7 +67,7 @@ def blame(culprit: str, function: Callable[..., Any], *allowed: type[Exception])
 
 
 async def settled(
-    culprit: str, function: Callable[..., Any], result: Any, *allowed: type[Exception]
+    culprit: str, function: Callable[..., Any], result: Any, *allowed: type[BaseException]
 ) -> Any:
     """What a function that may be sync or async gave."""
     with blame(culprit, function, *allowed):
@@ -99,11 +104,13 @@ class Provider:
             return bool(when(self.plugin.options))
 
     @property
-    def _allowed(self) -> tuple[type[Exception], ...]:
-        return (DropRow,) if self.hook == "graftwork_rollout" else ()
+    def _allowed(self) -> tuple[type[BaseException], ...]:
+        return {"graftwork_rollout": (DropRow,), "graftwork_launch": (SystemExit,)}.get(
+            self.hook, ()
+        )
 
     def __call__(self, **offered: Any) -> Any:
-        state = self.plugin.state
+        state = STATES.get({}).get(self.plugin.name, self.plugin.state)
         offered |= self.shared
         offered["options"] = self.plugin.options
         offered["state"] = state if self.hook in _MAY_WRITE_STATE else MappingProxyType(state)
@@ -143,7 +150,8 @@ class Hooks:
             if self._manager.parse_hookimpl_opts(plugin.target, name) is None:
                 if name in _HOOKS:
                     raise PluginError(f"{prefix} has {name} without @graftwork.hookimpl. Add it.")
-                continue
+                if not (name.startswith("graftwork_") and callable(getattr(plugin.target, name))):
+                    continue
             found = True
             if name not in _HOOKS:
                 raise PluginError(
@@ -162,6 +170,10 @@ class Hooks:
                     )
         if not found:
             raise PluginError(f"{prefix} has no hooks. Mark them with @graftwork.hookimpl.")
+
+    def has(self, hook: str) -> bool:
+        """Under any options."""
+        return bool(getattr(self._manager.hook, hook).get_hookimpls())
 
     def all(self, hook: str) -> list[Provider]:
         """The providers of a hook, in the order that the run names them."""

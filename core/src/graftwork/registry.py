@@ -3,7 +3,10 @@
 import hashlib
 import importlib
 import importlib.util
+import os
+import re
 import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +20,7 @@ BACKENDS = ("sampler", "buffer", "learner", "launcher")
 KINDS = ("algorithm", "addon", "reward", "rollout", *BACKENDS, "command")
 """The entry points of a kind are in the group `graftwork.<kind>s`."""
 
+_SILENCE = "GRAFTWORK_SILENCE_EXPERIMENTAL"
 _STATUSES = {"5": "stable", "6": "stable", "7": "retired"}  # by "Development Status" classifier
 
 
@@ -31,6 +35,8 @@ class PluginInfo:
     status: str
     """"stable", "experimental", "retired", or "incompatible" with this version of the core."""
     summary: str
+    replacement: str | None = None
+    """What to use instead of a retired one, from its package's keyword `replaced-by:NAME`."""
 
 
 def plugins() -> list[PluginInfo]:
@@ -50,6 +56,7 @@ def _info(point: metadata.EntryPoint, kind: str) -> PluginInfo:
     for classifier in fields.get_all("Classifier") or []:
         if classifier.startswith("Development Status :: "):
             status = _STATUSES.get(classifier.removeprefix("Development Status :: ")[:1], status)
+    named = re.search(r"replaced-by:\s*([\w.-]+)", fields.get("Keywords") or "")
     return PluginInfo(
         name=point.name,
         kind=kind,
@@ -57,7 +64,31 @@ def _info(point: metadata.EntryPoint, kind: str) -> PluginInfo:
         version=fields["Version"],
         status="incompatible" if _unmet_core_requirement(point.dist.requires or []) else status,
         summary=fields.get("Summary") or "",
+        replacement=named[1] if named and status == "retired" else None,
     )
+
+
+def lifecycle_notices(used: Iterable[tuple[str, str, Mapping[str, str]]]) -> list[str]:
+    """For plugins by kind, name and package: one on the experimental, and one on each retired."""
+    infos = [
+        _info(point, kind)
+        for kind, name, packages in used
+        if packages
+        for point in metadata.entry_points(group=f"graftwork.{kind}s", name=name)
+    ]
+    notices = [
+        f"{info.name} is retired: {info.distribution} {info.version} keeps working, and gets no "
+        f"more releases.{f' Use {info.replacement} instead.' if info.replacement else ''}"
+        for info in infos
+        if info.status == "retired"
+    ]
+    new = [info.name for info in infos if info.status == "experimental"]
+    if new and os.environ.get(_SILENCE, "").lower() in ("", "0", "false"):
+        notices.append(
+            f"{' and '.join(new)} {'are' if new[1:] else 'is'} experimental: less proven than the "
+            f"stable plugins. {_SILENCE}=1 silences this."
+        )
+    return notices
 
 
 def _unmet_core_requirement(requirements: list[str]) -> str | None:

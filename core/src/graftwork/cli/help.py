@@ -1,12 +1,10 @@
 """An algorithm's `--help`, from the docstrings under its options."""
 
-import ast
 import inspect
 import shutil
 import textwrap
 import typing
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from typing import Any
 
 import attrs
@@ -15,22 +13,7 @@ from graftwork.cli.flags import installed_algorithms
 from graftwork.run.online.reward_funcs import has_options, load_reward
 from graftwork.run.options import GROUPS, OnlineOptions, ReferenceOptions, Settings
 from graftwork.run.recipe import NAMING, defaults, load_addons, load_algorithm, options_class
-from graftwork.run.values import Words, build, is_choice, option_types
-
-
-def option_help(cls: type) -> dict[str, str]:
-    """The docstring under each field of an attrs class."""
-    texts = {}
-    for base in reversed(cls.__mro__[:-1]):
-        try:
-            definition = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
-        except (OSError, TypeError):  # defined at a prompt
-            continue
-        for field, below in pairwise(getattr(definition, "body", [])):
-            match field, below:
-                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                    texts[name] = " ".join(text.split())
-    return texts
+from graftwork.run.values import Words, build, is_choice, option_help, option_types
 
 
 def _entries(cls: type, changed: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

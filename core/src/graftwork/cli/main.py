@@ -16,6 +16,8 @@ _BUILT_IN = {
     "train": "Train a model with an algorithm.",
     "inspect": "Show what would be trained, token by token.",
     "export": "Write a stand-alone model, with any adapter merged in.",
+    "new": "Write a plugin's package, ready to publish.",
+    "check": "Run the conformance kit on a plugin.",
     "plugins": "List the installed plugins.",
 }
 
@@ -42,7 +44,9 @@ def _dispatch(argv: list[str]) -> int:
         return import_module(f"graftwork.cli.{argv[0]}").main(argv[1:]) or 0
     added = {info.name: info.summary for info in registry.plugins() if info.kind == "command"}
     if argv and argv[0] in added:
-        command, _ = registry.load("command", argv[0])
+        command, packages = registry.load("command", argv[0])
+        for notice in registry.lifecycle_notices([("command", argv[0], packages)]):
+            say(notice)
         return command(argv[1:]) or 0
     commands = {**_BUILT_IN, **{n: text for n, text in added.items() if n not in _BUILT_IN}}
     if argv and not argv[0].startswith("-"):

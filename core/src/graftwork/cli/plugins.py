@@ -17,7 +17,10 @@ def main(argv: list[str]) -> None:
     if parser.parse_args(argv).json:
         print(json.dumps([attrs.asdict(info) for info in plugins()], indent=2))
         return
-    table = [_COLUMNS, *([getattr(info, name) for name in _COLUMNS] for info in plugins())]
+    table = [list(_COLUMNS)]
+    for info in plugins():
+        table.append([getattr(info, name) for name in _COLUMNS])
+        table[-1][-1] += f": use {info.replacement}" if info.replacement else ""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:
         print(harmless("  ".join(map(str.ljust, cells, widths)).rstrip()))

@@ -12,6 +12,7 @@ from graftwork.manager import Plugin
 from graftwork.model.hardware import choose_device, choose_precision
 from graftwork.model.loading import Loader, is_name
 from graftwork.model.processes import Processes, launched
+from graftwork.registry import lifecycle_notices
 from graftwork.run.adaptation import plan_adaptation
 from graftwork.run.callbacks import Callbacks
 from graftwork.run.engines import choose_strategy
@@ -34,6 +35,9 @@ class Assembly:
         self.recipe, self.processes = recipe, processes
         self.settings = settings = recipe.settings
         self.notices: list[str] = []
+        used = ((p.kind, p.name, p.packages) for p in (*recipe.plugins, *recipe.rewards))
+        for notice in lifecycle_notices(used):
+            self.notify(notice)
         rewards = RewardFuncs(recipe.rewards, settings.trust_remote_code)
         self.hooks = wire(recipe, rewards)
         self.callbacks = Callbacks(() if is_explorer else settings.callbacks)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graftwork.batch import Batch, example_of, select
-from graftwork.errors import PluginError, describe
+from graftwork.errors import PluginError, SplitError, describe
 from graftwork.manager import Provider
 from graftwork.model.network import Network
 from graftwork.model.scorer import ROUTER_LOSS, Scorer
@@ -68,7 +68,7 @@ class Objective:
             ):
                 for name, values in own.items():
                     if not isinstance(values, Tensor) or not values.dim():
-                        raise PluginError(
+                        raise SplitError(
                             f'The metric "{name}" from {provider} is a single number.\nGive the '
                             "unreduced values: a mean of micro-batch means depends on the split."
                         )
@@ -132,7 +132,7 @@ class Objective:
             if name in terms:
                 flags, together = active(term), terms[name].values[where[term.unit]]
                 if not term.values[flags].allclose(together[flags], 1e-3, 1e-4, equal_nan=True):
-                    raise PluginError(
+                    raise SplitError(
                         f'The term "{name}" gives an example other values alone than among others, '
                         "so the gradient would depend on microbatch_tokens.\nTake statistics "
                         "across examples in graftwork_before_step."
@@ -179,7 +179,7 @@ def _check_term(subject: str, term: Term, batch: Batch) -> None:
         raise PluginError(f"{subject} must be per_token, per_sequence or per_example of a tensor.")
     shape = example_of(batch, term.unit).shape
     if term.values.shape != shape:
-        raise PluginError(
+        raise SplitError(
             f"{subject} has the shape {list(term.values.shape)}, not {list(shape)}.\n"
             f"Give one unreduced value per {term.unit}: the core takes the mean."
         )

@@ -77,7 +77,8 @@ def load_algorithm(reference: Any) -> tuple[Plugin, Algorithm]:
             "Give it an attribute `algorithm = graftwork.Algorithm(...)`."
         )
     own = options_class(plugin)
-    if clash := sorted(attrs.fields_dict(own).keys() & {*attrs.fields_dict(Settings), "config"}):
+    reserved = {field.name for field in attrs.fields(Settings) if "added" not in field.metadata}
+    if clash := sorted(attrs.fields_dict(own).keys() & {*reserved, "config"}):
         raise PluginError(
             f'The algorithm "{plugin.name}" declares the option {clash[0]}, which is the core\'s.\n'
             "Rename it, or set a default for it in `defaults`."
@@ -137,6 +138,11 @@ def resolve(reference: Any, *options: Mapping[str, Any]) -> Recipe:
 
     core, own = attrs.fields_dict(Settings), attrs.fields_dict(options_class(plugin))
     spaces: dict[str, dict[str, Any]] = {p.name.replace("-", "_"): {} for p in addons + configured}
+    # An option that a later core has added gives way to a plugin that had the name before it.
+    taken = {*own, *spaces}
+    core = {
+        n: field for n, field in core.items() if n not in taken or "added" not in field.metadata
+    }
     flat = {}
     for layer in layers:
         for name, value in layer.items():
@@ -156,13 +162,14 @@ def resolve(reference: Any, *options: Mapping[str, Any]) -> Recipe:
     for reward in configured:
         values = spaces[reward.name.replace("-", "_")]
         reward.options = build(reward.target, values, f"{reward.name}.")
+    ours = {name: value for name, value in given.items() if name in core}
     if not algorithm.online:
-        for name in sorted(given.keys() & attrs.fields_dict(OnlineOptions).keys()):
+        for name in sorted(ours.keys() & attrs.fields_dict(OnlineOptions).keys()):
             raise OptionError(
                 f"{name} would have no effect: {plugin.name} does not sample. Remove it."
             )
     check_options(
-        settings, given, any(hasattr(p.target, "graftwork_dataset") for p in (plugin, *addons))
+        settings, ours, any(hasattr(p.target, "graftwork_dataset") for p in (plugin, *addons))
     )
     recipe = Recipe(
         algorithm=algorithm,

@@ -65,9 +65,13 @@ def interrupt(number: int) -> bool:
     return False
 
 
+def is_pending() -> bool:
+    return bool(_deferrals and _deferrals[-1])
+
+
 def check() -> None:
     """For a wait that may never end, and that nothing is lost by giving up."""
-    if _deferrals and _deferrals[-1]:
+    if is_pending():
         raise SignalledError(_deferrals[-1][0])
 
 

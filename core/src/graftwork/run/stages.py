@@ -69,6 +69,9 @@ def _stages(layers: list[dict[str, Any]]) -> list[_Stage]:
                 raise OptionError(
                     "the sides of a stage cannot be launched apart. Set mode to async."
                 )
+            url = recipe.settings.buffer
+            if "://" in str(url) and any(s.recipe.settings.buffer == url for s in stages):
+                raise OptionError("an earlier stage has the same buffer. Give each its own.")
             name = f"{number}-{recipe.plugins[0].name}"
             stages.append(_Stage(entry["algorithm"], [start, file, own, flags], recipe, name))
     return stages

@@ -7,6 +7,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
+import importlib_metadata as metadata
 from transformers import GenerationConfig, set_seed
 
 from graftwork.backends import Buffer
@@ -33,6 +34,7 @@ from graftwork.run.storage.checkpoints import Checkpoints, checkpoints_in, manif
 from graftwork.run.storage.folder import Folder
 from graftwork.run.storage.keeper import Keeper
 from graftwork.run.storage.record import check_same, described, refuse
+from graftwork.run.storage.requirements import REQUIREMENTS, requirements
 from graftwork.run.storage.weights import load_weights
 from graftwork.run.trainer import Trainer
 from graftwork.terminal import say
@@ -64,15 +66,16 @@ class Training:
                 return {}
         checkpoint = run.processes.on_main(lambda: _last_checkpoint(folder.path))
         reports = (report for own in run.inputs.reports.values() for report in own)
-        if run.settings.dataset is not None or any(r.kept < r.read for r in reports):
+        if run.settings.dataset is not None or any(r.dropped or r.bad.count for r in reports):
             say("\n".join(run.inputs.lines()))  # a plugin's rows may be mere placeholders
         for advice in run.advice:
             run.notify(advice)
 
         with ExitStack() as stack:
             side = opened(run, "both" if run.settings.mode == "sync" else "train")
-            loop = self._loop(checkpoint, stack.enter_context(side), stack)
-            record = run.record | {
+            loop = self.loop(checkpoint, stack.enter_context(side), stack)
+            record: dict[str, Any] = run.record | {
+                "packages": run.record["packages"] | _optional_packages(run),
                 "data": run.inputs.as_json(),
                 "models": run.models.starts,
                 "model_fingerprint": run.models.given,
@@ -95,6 +98,7 @@ class Training:
             say(f"{action} {where}.")
             with signals.deferred() as received, folder.running(record):
                 folder.rewind(checkpoint)
+                folder.put_text(REQUIREMENTS, requirements(record["packages"].keys() - {"python"}))
                 loop.run(received)
                 say(f"Saved in {folder.path}.")
             loop.tell("on_end")
@@ -190,7 +194,7 @@ class Training:
         keeper = RemoteKeeper(engine, tokenizer, {}, learner, generation)
         return keeper, RemoteTrainer(run.hooks, engine, 0.0, self._memory())
 
-    def _loop(self, checkpoint: Path | None, buffer: Buffer | None, stack: ExitStack) -> Loop:
+    def loop(self, checkpoint: Path | None, buffer: Buffer | None, stack: ExitStack) -> Loop:
         run, settings, algorithm = self._run, self._run.settings, self._run.recipe.algorithm
         is_local = settings.learner is None
         keeper, trainer = self._local(checkpoint) if is_local else self._remote(stack)
@@ -233,6 +237,12 @@ class Training:
         return Memory(
             self._run.processes, inf if settings.precompute_ref_log_probs else MOST_REMEMBERED
         )
+
+
+def _optional_packages(run: Assembly) -> dict[str, str]:
+    is_quantised = run.models.adaptation.four_bits and run.settings.learner is None
+    names = ["bitsandbytes"] * bool(is_quantised) + ["deepspeed"] * (run.strategy == "deepspeed")
+    return {name: metadata.version(name) for name in names}
 
 
 def _last_checkpoint(folder: Path) -> Path | None:

@@ -1,14 +1,18 @@
 """Turns what was typed as a flag, written in YAML or passed in Python into an option's type."""
 
+import ast
+import inspect
 import json
 import math
 import numbers
 import os
 import re
 import shlex
+import textwrap
 import types
 import typing
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -176,9 +180,25 @@ def convert(value: Any, kind: Any) -> Any:
 
 def option_types(cls: type) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
-    for name in attrs.fields_dict(cls).keys() - hints.keys():
+    names = [field.name for field in attrs.fields(cls) if field.init]
+    for name in {*names} - hints.keys():
         raise TypeError(f"{name} needs a type annotation, which says how to read a flag")
-    return {name: hints[name] for name in attrs.fields_dict(cls)}
+    return {name: hints[name] for name in names}
+
+
+def option_help(cls: type) -> dict[str, str]:
+    """The docstring under each field of an attrs class."""
+    texts = {}
+    for base in reversed(cls.__mro__[:-1]):
+        try:
+            definition = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
+        except (OSError, TypeError):  # defined at a prompt
+            continue
+        for field, below in pairwise(getattr(definition, "body", [])):
+            match field, below:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    texts[name] = " ".join(text.split())
+    return texts
 
 
 def build(cls: type[T], given: Mapping[str, Any], prefix: str = "") -> T:
@@ -196,7 +216,7 @@ def build(cls: type[T], given: Mapping[str, Any], prefix: str = "") -> T:
             shown = " ".join(value.words) if isinstance(value, Words) else value
             raise OptionError(f"{prefix}{name} is {shown!r:.200}, but {error}.") from error
     for field in attrs.fields(cls):  # type: ignore[arg-type]
-        if field.default is attrs.NOTHING and field.name not in values:
+        if field.init and field.default is attrs.NOTHING and field.name not in values:
             raise OptionError(f"{prefix}{field.name} is required. Give it a value.")
     try:
         return cls(**values)

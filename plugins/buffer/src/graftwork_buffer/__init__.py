@@ -13,6 +13,7 @@ def graftwork_buffer(
     run: Mapping[str, Any],
     side: str,
     reward_weights: Mapping[str, float],
+    is_stopping: Callable[[], bool],
     settings: Mapping[str, Any],
     encoder: Any,
     notify: Callable[[str], None],
@@ -21,4 +22,6 @@ def graftwork_buffer(
     from graftwork_buffer._admission import admit
     from graftwork_buffer._store import Store
 
-    return Store(admit(run, side, settings, encoder, reward_weights), notify)
+    member = admit(run, side, settings, encoder, reward_weights)
+    member.database.is_stopping = is_stopping
+    return Store(member, notify)

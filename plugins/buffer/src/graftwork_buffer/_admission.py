@@ -73,6 +73,8 @@ def admit(
             )
         elif not follows:
             _check(connection, database.name, run, identity, side, settings, home)
+        if settings["mode"] in ("explore", "train"):
+            connection.execute(tables.run.update().values(is_apart=True))
         if side != "explore":
             connection.execute(tables.run.update().values(trainer=home))
         member.enter(connection)
@@ -89,6 +91,10 @@ def _has(connection: sa.Connection, *conditions: Any) -> bool:
     return bool(connection.scalar(sa.select(sa.exists().where(*conditions))))
 
 
+def _has_run(home: str) -> bool:
+    return Path(json.loads(home), "run.json").exists()
+
+
 def _is_void(
     connection: sa.Connection,
     run: Any,
@@ -99,8 +105,14 @@ def _is_void(
     """Whether all that it holds is of an attempt that came to nothing."""
     if run.committed or run.finished:
         return False
-    if settings["mode"] in ("sync", "async") and run.trainer == home and not settings["resume"]:
-        return True  # it ended before its first step, or the folder would have asked for resume
+    is_anew = not (settings["resume"] and _has_run(home))
+    if (
+        settings["mode"] in ("sync", "async")
+        and run.trainer == home
+        and is_anew
+        and not run.is_apart
+    ):
+        return True  # it ended before its first step, or its folder has been deleted
     has_groups = _has(connection, tables.tasks.c.state == "stored")
     return bool(differences(run.identity, identity)) and not (
         has_groups or _has(connection, is_alive())
@@ -127,7 +139,7 @@ def _check(
     if run.trainer != home and _has(connection, is_alive(), tables.members.c.side != "explore"):
         raise gw.OptionError(f"The trainer of {place} is using the buffer {name}.\n{_ANEW}.")
     has_checkpoint = any(Path(json.loads(home)).glob("checkpoint-*"))
-    is_same = settings["resume"] and (has_checkpoint or run.trainer == home)
+    is_same = settings["resume"] and _has_run(home) and (has_checkpoint or run.trainer == home)
     if (run.committed or run.finished) and not is_same:
         raise gw.OptionError(
             f"The buffer {name} has been trained on, by the run in {place}.\n{_ANEW}. To train on "

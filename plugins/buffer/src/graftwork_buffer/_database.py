@@ -44,7 +44,11 @@ def url_of(buffer: str | None, output_dir: str | os.PathLike[str]) -> sa.URL:
 class Database:
     def __init__(self, url: sa.URL, timeout: float = 60) -> None:
         self._is_file, self._timeout, self._was_reached = url.drivername == "sqlite", timeout, False
-        shown = url.set(drivername=url.get_backend_name()).difference_update_query(["password"])
+        self.is_stopping: Callable[[], bool] = lambda: False
+        if "@" in (url.host or ""):
+            raise gw.OptionError("The buffer's URL has a second @. In a password, write it as %40.")
+        secrets = [key for key in url.query if key.endswith("password")]
+        shown = url.set(drivername=url.get_backend_name()).difference_update_query(secrets)
         self.name = str(url.database) if self._is_file else shown.render_as_string()
         # So that a server that has vanished is noticed within a minute.
         patience = {"connect_timeout": 10, "keepalives_idle": 20, "tcp_user_timeout": 60_000}
@@ -134,7 +138,7 @@ class Database:
         return result
 
     def _may_pass(self, error: BaseException) -> bool:
-        if not isinstance(error, DBAPIError):
+        if not isinstance(error, DBAPIError) or self.is_stopping():
             return False
         if self._is_file:
             return "is locked" in str(error.orig)

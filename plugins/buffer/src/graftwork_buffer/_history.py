@@ -5,6 +5,7 @@ import statistics
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from math import isfinite
 from typing import Any
 
 import sqlalchemy as sa
@@ -36,12 +37,14 @@ def _changes(before: gw.Group, after: gw.Group | None) -> dict[str, Any]:
 
 
 def _summary(extras: Mapping[str, Any]) -> dict[str, Any]:
-    """A value per token is summed up as its least, mean and greatest."""
-    return {
-        name: {"min": min(v), "mean": sum(v) / len(v), "max": max(v)} if isinstance(v, tuple) else v
-        for name, v in extras.items()
-        if v != () and not name.startswith("_")
-    }
+    """A value per token is summed up as its least, mean and greatest. NaN is "unknown"."""
+    summary: dict[str, Any] = {}
+    for name, value in extras.items():
+        known = list(filter(isfinite, value if isinstance(value, tuple) else [value]))
+        if known and not name.startswith("_"):
+            whole = {"min": min(known), "mean": sum(known) / len(known), "max": max(known)}
+            summary[name] = whole if isinstance(value, tuple) else value
+    return summary
 
 
 def _products(examples: list[gw.Example]) -> dict[str, list[dict[str, Any]]]:

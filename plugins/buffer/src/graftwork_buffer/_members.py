@@ -14,6 +14,7 @@ import sqlalchemy as sa
 import graftwork as gw
 from graftwork_buffer._database import NOW, Database
 from graftwork_buffer._tables import members, run
+from graftwork_buffer._text import harmless
 
 BEAT = 1.0
 LEASE = 10
@@ -85,17 +86,22 @@ class Member:
                 raise kind(f"The {self._other} failed: {message}")
         if any(row.alive for row in found):
             self._last_met, self._has_said = time.monotonic(), False
+        earlier = "".join(
+            f" An earlier one failed: {json.loads(r.error)[1]}" for r in found[-1:] if r.error
+        )
         absent = time.monotonic() - self._last_met
         mode = "train" if self.side == "explore" else "explore"
         if absent > self._timeout:
             raise gw.TrainingError(
                 f"No {self._other} has been at the buffer {self.database.name} for "
                 f"{self._timeout:g} seconds, which is sync_timeout.\nStart one with the mode "
-                f"{mode}, and this side again with resume."
+                f"{mode}, and this side again with resume.{earlier}"
             )
         if absent > 2 * LEASE and not self._has_said:
             self._has_said = True
-            print(f"Waiting for the {self._other} (--mode {mode}).", file=sys.stderr, flush=True)
+            if not self._follows:
+                waiting = harmless(f"Waiting for the {self._other} to start.{earlier}")
+                print(waiting, file=sys.stderr, flush=True)
 
     def expect(self) -> None:
         """This side has just been given something, so its wait begins anew."""

@@ -29,10 +29,9 @@ class Store:
     def begin(self, step: int) -> None:
         def begin(connection: sa.Connection) -> None:
             passed = connection.scalar(sa.select(sa.func.max(uses.c.task)))
-            later = tasks.c.order_id.in_(sa.select(orders.c.id).where(orders.c.version > step))
             # A failure that a step has passed stays one, so that the step has the same groups.
             retried = tasks.c.number > (-1 if passed is None else passed)
-            connection.execute(tasks.delete().where(tasks.c.state == "open", later))
+            connection.execute(tasks.delete().where(tasks.c.state == "open"))
             connection.execute(tasks.delete().where(tasks.c.state == "failed", retried))
             self._history.rewind(connection, step)
             connection.execute(run.update().values(committed=step, finished=False))
@@ -111,6 +110,7 @@ class Store:
                 "own": outcome.task.number,
                 "state": "stored" if outcome.rollouts else "failed",
                 "owner": self._member.id,
+                "task": pack_task(outcome.task),
                 "outcome": pack_outcome(outcome.rollouts, outcome.failure, lost),
                 "note": outcome.note,
                 "version": version_of(outcome.rollouts),

@@ -25,6 +25,7 @@ run = Table(
     Column("identity", Text, nullable=False),  # JSON: the options that all sides agree on
     Column("about", Text, nullable=False),  # JSON: model, temperature, vocabulary, reward_weights
     Column("trainer", Text),  # JSON: its output_dir
+    Column("is_apart", Boolean, nullable=False, default=False),  # a side was launched by itself
     Column("committed", Integer, nullable=False, default=0),  # a use up to this step is consumed
     Column("finished", Boolean, nullable=False, default=False),
 )

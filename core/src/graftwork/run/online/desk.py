@@ -38,6 +38,7 @@ class Desk:
     """Whether other processes explore the tasks that are trained on."""
     publisher: Publisher
     readers: dict[str, Plugin]
+    again: Callable[[Task], Task]
     model: str | None
     watch: Callable[[], None]
     """Raises if an explorer that this process started has ended."""
@@ -81,8 +82,9 @@ class Desk:
                 )
             for notice in note.notices:
                 self.notify(notice)
-        # A buffer keeps only what of a row is JSON.
-        outcomes = [attrs.evolve(found[task.number], task=task) for task in tasks]
+        # The stored task's row, since a resumed run's selector may now have chosen another.
+        outcomes = [found[task.number] for task in tasks]
+        outcomes = [attrs.evolve(own, task=self.again(own.task)) for own in outcomes]
         is_current = all(note.lineage == self.lineage for note in notes)
         return outcomes, Means.of(*(note.logged for note in notes)), is_current
 

@@ -34,7 +34,7 @@ def load_reward(reference: Any) -> Plugin:
         )
     inner = getattr(target, "func", target)  # of a functools.partial
     name = reference if package else getattr(inner, "__name__", type(inner).__name__)
-    return Plugin(name, target, package)
+    return Plugin(name, target, package, kind="reward")
 
 
 def _names_a_model(reference: str | os.PathLike[str]) -> bool:

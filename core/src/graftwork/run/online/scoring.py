@@ -29,7 +29,8 @@ def reward(groups: Iterable[Group], /, **options: Any) -> list[Group]:
     `max_completion_length` and `REWARD.OPTION`.
     """
     given = {name: value for layer in option_layers(options) for name, value in layer.items()}
-    settings = build(Settings, {name: given.pop(name) for name in _OPTIONS if name in given})
+    own = {name: given.pop(name) for name in _OPTIONS if name in given}
+    settings = build(Settings, {**own, "max_length": None})
     plugins = list(map(load_reward, settings.reward_funcs))
     for plugin in filter(has_options, plugins):
         prefix = f"{plugin.name.replace('-', '_')}."

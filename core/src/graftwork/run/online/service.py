@@ -12,7 +12,8 @@ import attrs
 import torch
 
 from graftwork.backends import Buffer, Order, Outcome
-from graftwork.errors import GraftworkError, PluginError
+from graftwork.errors import GraftworkError, PluginError, TrainingError
+from graftwork.manager import STATES
 from graftwork.records import Step, Task, Turn
 from graftwork.run.metrics import Means
 from graftwork.run.online.desk import noted, pause
@@ -82,6 +83,8 @@ class Service:
     is_fixed: bool
     """Whether an order is sampled by its very version, and not by the newest."""
     total: int
+    patience: float
+    """Seconds for a shared file system to show the weights of an order."""
     model: str | None
     device: torch.device
     notices: list[str]
@@ -90,6 +93,7 @@ class Service:
     _idleness: _Idleness = attrs.field(factory=_Idleness, init=False)
     _busy: set[int] = attrs.field(factory=set, init=False)
     _lineage: int = attrs.field(default=0, init=False)
+    _blind_since: float | None = attrs.field(default=None, init=False)
     _told: int = attrs.field(default=0, init=False)
 
     async def run(self, is_done: Callable[[], bool]) -> None:
@@ -111,6 +115,8 @@ class Service:
         since = time.monotonic()
         while True:
             order = await in_thread(self.buffer.claim, frozenset(self._busy))
+            if order is None:
+                self._blind_since = None
             if order is not None and await self._load(order):
                 self._idleness.mark(was_idle=not self._busy)
                 self._busy |= {task.number for task in order.tasks}
@@ -130,7 +136,7 @@ class Service:
         found: dict[int, Path | None] = {0: None} if self.sampler.version == 0 else {}
         found |= versions_in(Path(OrderNote.loads(order.note).weights))
         fitting = [version for version in found if version >= order.version]
-        if not fitting:  # the trainer has gone back to a checkpoint, or has not begun
+        if not fitting:
             return None
         version = min(fitting) if self.is_fixed else max(fitting)
         return version, found[version]
@@ -138,8 +144,15 @@ class Service:
     async def _load(self, order: Order) -> bool:
         """Give the sampler weights for the order, and say whether there are any."""
         if (chosen := self._choose(order)) is None:
+            self._blind_since = self._blind_since or time.monotonic()
+            if time.monotonic() - self._blind_since > self.patience:
+                raise TrainingError(
+                    f"Version {order.version} of the weights is not in "
+                    f"{OrderNote.loads(order.note).weights}.\nPut the trainer's output_dir on "
+                    "a file system that all the machines share, under the same path."
+                )
             return False
-        version, path = chosen
+        (version, path), self._blind_since = chosen, None
         try:
             if path is None or (version, lineage_of(path)) == (self.sampler.version, self._lineage):
                 return True
@@ -163,8 +176,7 @@ class Service:
         explorer, logged, note = self.explorer, Means(), OrderNote.loads(order.note)
         step = Step(number=order.step, total=self.total, log=logged.log)
         async with hold:
-            for name, state in unpack(note.states, self.device).items():
-                explorer.readers[name].state = state
+            STATES.set(unpack(note.states, self.device))  # for this task alone
             self.sampler.renew()
             sample = self.sampler.sample if self.is_fixed else self._sample
             outcomes = await explorer.roll_out(list(map(self.again, order.tasks)), step, sample)

@@ -40,7 +40,10 @@ def opened(run: Assembly, side: Literal["train", "explore", "both"]) -> Iterator
     buffers: list[Buffer] = []
     if run.hooks.all("graftwork_buffer"):
         open_buffer = partial(
-            run.hooks.one("graftwork_buffer"), run=identity(run.record), side=side
+            run.hooks.one("graftwork_buffer"),
+            run=identity(run.record),
+            side=side,
+            is_stopping=signals.is_pending,
         )
         run.processes.on_main(lambda: buffers.append(open_buffer()))
     try:
@@ -82,7 +85,9 @@ def make_supply(
         inline = Inline(explorer, keeper.engine, served, publisher)
     else:
         inline = Inline(explorer, keeper.engine, samplers, publisher)
+    tasks = Tasks(hooks, run.dataset, settings, schedule, run.notify)
     desk = Desk(
+        again=tasks.again,
         processes=run.processes,
         buffer=buffer,
         has_buffer=bool(hooks.all("graftwork_buffer")),
@@ -97,7 +102,7 @@ def make_supply(
     return Supply(
         hooks,
         desk,
-        Tasks(hooks, run.dataset, settings, schedule, run.notify),
+        tasks,
         settings,
         schedule,
         run.notify,
@@ -126,7 +131,8 @@ def explore(run: Assembly, *, is_alone: bool) -> None:
         stack.enter_context(signals.deferred(announce=False))  # until the plugins are torn down
         _set_up(run, networks, stack)
         tasks = Tasks(hooks, run.dataset, settings, schedule, run.notify)
-        is_done = _order_first(run, tasks, explorer, buffer, total) if is_alone else lambda: False
+        begins = is_alone and networks  # another sampler needs the trainer's weights first
+        is_done = _order_first(run, tasks, explorer, buffer, total) if begins else lambda: False
         service = Service(
             explorer=explorer,
             buffer=buffer,
@@ -134,6 +140,7 @@ def explore(run: Assembly, *, is_alone: bool) -> None:
             again=tasks.again,
             is_fixed=schedule.offset is not None,
             total=total,
+            patience=min(settings.sync_timeout, 120),
             model=run.models.starts.get("policy"),
             device=run.device,
             notices=run.notices,
@@ -178,10 +185,13 @@ def _order_first(
     may_need_more = run.hooks.all("graftwork_operate") or tasks.replayed
     if may_need_more or tasks.pending[-1][2] + run.recipe.schedule.span <= total:
         return lambda: False
-    missing = set(range(tasks.count))
+    missing, failed = set(range(tasks.count)), set[int]()
 
     def is_done() -> bool:
-        missing.difference_update(n for n, found in buffer.take(missing).items() if found.rollouts)
-        return not missing
+        """Not after a failure: the trainer will order another task in its place."""
+        found = buffer.take(missing)
+        failed.update(number for number, outcome in found.items() if not outcome.rollouts)
+        missing.difference_update(found)
+        return not missing and not failed
 
     return is_done

@@ -92,7 +92,7 @@ class Tasks:
         return [self._task(self.pending.popleft()) for _ in range(count)]
 
     def again(self, task: Task) -> Task:
-        """A task from the buffer, with its row as it is here."""
+        """A task from the buffer, which keeps only what of a row is JSON, with its whole row."""
         return self._task((task.number, task.index, 0))
 
     def _task(self, entry: tuple[int, int, int]) -> Task:

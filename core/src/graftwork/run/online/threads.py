@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 from graftwork.model.copies import replaced
@@ -24,7 +25,7 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
             except BaseException as error:
                 future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
     return await asyncio.wrap_future(future)
 
 

@@ -141,6 +141,9 @@ class Folder:
             raise
         self.note(status="finished")
 
+    def put_text(self, name: str, text: str) -> None:
+        self._write(lambda: (self.path / name).write_text(text, encoding="utf-8"))
+
     def rewind(self, checkpoint: Path | None) -> None:
         """Keep only the metrics that a checkpoint has, or none."""
 

@@ -70,7 +70,7 @@ def describe_run(
         f"{addon.name}.{field.name}"
         for addon in addons
         for field in attrs.fields(type(addon.options))
-        if not field.eq
+        if field.init and not field.eq
     ]
     given = {name.partition(".")[0] for name in recipe.given}
     prints = {name: dataset and dataset.fingerprint for name, dataset in datasets.items()}

@@ -1,0 +1,27 @@
+"""`graftwork check`"""
+
+from graftwork.cli.flags import parse_flags
+from graftwork.errors import OptionError
+from graftwork.terminal import harmless
+
+_HELP = """usage: graftwork check NAME [--OPTION VALUE ...]
+
+Run the conformance kit on tiny models: hooks, options, gradients, and that neither splitting a step
+nor resuming changes the result. NAME is an installed plugin, file.py or file.py:name. The options
+are those of `graftwork train`. It exits with 1 if a check fails."""
+
+
+def main(argv: list[str]) -> int:
+    name, flags = parse_flags(argv)
+    if "help" in flags:
+        print(_HELP)
+        return 0
+    if name is None:
+        raise OptionError("Name a plugin: graftwork check NAME. `graftwork plugins` lists them.")
+    from graftwork.testing._check import report
+
+    has_failed = False
+    for line in report(name, flags):
+        print(harmless(line.text), flush=True)
+        has_failed |= line.has_failed
+    return int(has_failed)

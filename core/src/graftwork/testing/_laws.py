@@ -1,0 +1,185 @@
+"""The checks that train. Each raises `Failure` with what its author needs to know."""
+
+import shutil
+from math import isclose, isnan
+from typing import Any
+
+import graftwork as gw
+from graftwork.errors import SplitError
+from graftwork.model.loading import quietly
+from graftwork.testing._bench import Bench, Result, Sampled
+from graftwork.testing._models import tiny_model
+
+
+class Failure(Exception):  # noqa: N818 - a verdict
+    pass
+
+
+def _difference(first: Result, second: Result, tolerance: float) -> str | None:
+    """Where two runs first part."""
+    for ours, theirs in zip(first.lines, second.lines, strict=True):
+        for name in {**ours, **theirs}:
+            a, b = ours.get(name), theirs.get(name)
+            if a is None or b is None:
+                return f"at step {ours['step']}, only one of them logs {name}"
+            if not (
+                isclose(a, b, rel_tol=10 * tolerance, abs_tol=tolerance) or (isnan(a) and isnan(b))
+            ):
+                return f"at step {ours['step']}, {name} is {a:.6g} in one and {b:.6g} in the other"
+    if (gap := float((first.weights - second.weights).abs().max())) > tolerance / 10:
+        return f"the weights end up to {gap:.2g} apart"
+    return None
+
+
+def _compare(
+    bench: Bench, usual: dict[str, Any], first: Result, second: Result, tolerance: float = 5e-5
+) -> str | None:
+    """`usual` gave the `first`. A plugin that never does the same twice has not broken this law."""
+    found = _difference(first, second, tolerance)
+    if found and (noise := _difference(first, bench.train(**usual), tolerance)):
+        raise Failure(
+            f"Two equal runs differ: {noise}.\nDraw random numbers from the global generators of "
+            "Python, NumPy or torch, which the core seeds, and do not read the clock."
+        )
+    return found
+
+
+def gradients(bench: Bench) -> None:
+    """gradients are finite and not 0"""
+    try:
+        lines = bench.train(max_steps=3).lines
+    except SplitError as error:
+        raise Failure("It cannot train, for the reason given under law A.") from error
+    if not any(line["grad_norm"] for line in lines):
+        raise Failure(
+            "The gradient is 0 in each of three steps, so nothing is learnt.\nLook for a mask or "
+            "support that is false everywhere, a stray detach(), or terms that cancel."
+        )
+    if (
+        not bench.algorithm.online
+        or not bench.algorithm.needs_reward
+        or "reward_funcs" in bench.case
+    ):
+        return
+
+    def equal(completions: list[Any]) -> list[float]:
+        return [0.35] * len(completions)
+
+    def patchy(completions: list[Any]) -> list[float | None]:
+        """No score for the first group, one for the second, and most for the rest."""
+        return [n % 3 / 2 if n == 5 or (n > 7 and n % 4) else None for n in range(len(completions))]
+
+    for reward, what in ((equal, "all rewards are equal"), (patchy, "some rewards are None")):
+        try:
+            bench.train(reward_funcs=[reward], max_steps=1, max_refills=1)
+        except gw.GraftworkError as error:
+            raise Failure(
+                f"When {what}: {error}\ngraftwork.group_advantages handles such groups."
+            ) from error
+
+
+def law_a(bench: Bench) -> None:
+    """law A: the gradient is the same however a step is split"""
+    usual = {"microbatch_tokens": 100_000}
+    whole = bench.train(**usual)
+    for budget in (1, 70):
+        if found := _compare(bench, usual, whole, bench.train(microbatch_tokens=budget)):
+            raise Failure(
+                f"A run with microbatch_tokens {budget} differs from an unsplit one: {found}."
+                "\ngraftwork_loss sees only some examples at a time. Return unreduced values and "
+                "metrics, and take any mean, count or maximum in graftwork_before_step."
+            )
+
+
+class _Gaps:
+    """Logs how far the policy is from the sampler."""
+
+    @gw.hookimpl
+    def graftwork_loss(self, batch: gw.Batch, scores: gw.Scores) -> gw.Loss:
+        if "sampler_logprobs" not in batch.extras:
+            return gw.Loss({})
+        gap = (scores["policy"].logprobs - batch.extras["sampler_logprobs"]).abs().nan_to_num(0.0)
+        return gw.Loss({}, maxima={"kit/gap": gap})
+
+
+def law_b(bench: Bench) -> None:
+    """law B: at step 0 the ratio is 1 and the KL is 0"""
+    online = bench.algorithm.online
+    usual: dict[str, Any] = {"max_steps": 1}
+    plain = bench.train(**usual)
+    (line,) = plain.lines
+    # Metrics by the names that say so. An algorithm with a teacher may mean another KL by "kl".
+    has_other = any(value == "ANOTHER_MODEL" for value in bench.case.values())
+    zeros = [n for n in line if n.startswith("clip_ratio/") or "clipfrac" in n or "approxkl" in n]
+    zeros += ["kl", "objective/kl", "rewards/chosen", "rewards/rejected"] * _has_reference(bench)
+    expected = {name: 0.0 for name in zeros if name in line and not has_other} | {**bench.expected}
+    for name, value in expected.items():
+        if name not in line or not isclose(line[name], value, rel_tol=1e-4, abs_tol=1e-5):
+            raise Failure(
+                f"Before any update, {name} is {line.get(name, 'missing')} and should be {value}.\n"
+                "The policy then equals its reference and its old self. Check that what is "
+                "compared covers the same tokens, and is summed or averaged alike."
+            )
+    if found := _compare(
+        bench, usual, plain, bench.train(**usual, model=tiny_model(attention_dropout=0.5))
+    ):
+        raise Failure(
+            f"A model whose config has dropout gives another first step: {found}.\n"
+            "Leave the models to the core, which scores them without dropout."
+        )
+    if online and bench.samples_itself:
+        (line,) = bench.train(**usual, temperature=0.6, plugins=[_Gaps()]).lines
+        if line.get("kit/gap", 0) > 1e-3:
+            raise Failure(
+                f"A turn's log-probs are up to {line['kit/gap']:.3g} from the policy's, so its ids "
+                "are not those that were sampled.\nPut the turns in the Rollout as policy.sample "
+                "gave them, and never encode their text again."
+            )
+    elif online:
+        _check_truncation(bench)
+
+
+def _has_reference(bench: Bench) -> bool:
+    models = bench.algorithm.models
+    return callable(models) or models.get("reference") == gw.REFERENCE
+
+
+def _check_truncation(bench: Bench) -> None:
+    usual = {"max_steps": 1, "top_k": 3, "temperature": 0.6}
+    try:
+        cut = bench.train(**usual)
+    except gw.OptionError:  # refusing top_k is as good
+        return
+    whole = bench.train(**usual, rollout=Sampled("full_logprobs"))
+    if _difference(Result([], cut.weights), Result([], whole.weights), 5e-6):
+        raise Failure(
+            "Under top_k, the first step depends on the sampler's log-probs, which are normalised "
+            'over fewer tokens, so the ratio is not 1.\nCompare with scores["policy"].old_logprobs'
+            ", or refuse top_k and top_p in graftwork_setup."
+        )
+
+
+def law_e(bench: Bench) -> None:
+    """law E: a run that is resumed is the unbroken run"""
+    model, copied = bench.folder / "model", bench.folder / "stopped"
+    with quietly():
+        tiny_model().save_pretrained(model)
+
+    class Copy:
+        def on_save(self, event: gw.Event) -> None:
+            if not copied.exists():
+                shutil.copytree(event.output_dir, copied, ignore=shutil.ignore_patterns(".lock"))
+
+    usual: dict[str, Any] = {"model": model, "max_steps": 5, "save_steps": 3}
+    usual |= {"optim": "adamw_torch", "learning_rate": 0.003}
+    unbroken = bench.train(**usual, callbacks=[Copy()])
+    resumed = bench.train(**usual, output_dir=copied, resume=True)
+    if found := _compare(bench, usual, unbroken, resumed, 1e-5):
+        raise Failure(
+            f"A run that is resumed after step 3 differs from an unbroken one: {found}.\nWhatever "
+            "outlasts a step must be in the hook's `state`: checkpoints keep no variable of a "
+            "module or an object. Take the step's number from `step`."
+        )
+
+
+LAWS = (gradients, law_a, law_b, law_e)

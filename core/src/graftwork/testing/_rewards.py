@@ -1,0 +1,86 @@
+"""The checks of a reward function, which need no training."""
+
+from collections.abc import Mapping
+from math import isclose
+from typing import Any
+
+import graftwork as gw
+from graftwork.testing._bench import questions
+from graftwork.testing._laws import Failure
+from graftwork.testing._models import tiny_tokenizer
+from graftwork.testing._subject import Subject
+
+_REPLIES = ("2", "", "<think>so</think> It is 11", " \n", "Größe ∞ 😀", "no " * 200, '{"a": [1')
+
+
+class Scoring:
+    def __init__(self, subject: Subject, case: Mapping[str, Any]) -> None:
+        self._subject, self._options = subject, dict(case)
+        self._rows = self._options.pop("dataset", questions())
+        if not isinstance(self._rows, list) or not all(isinstance(r, dict) for r in self._rows):
+            raise gw.OptionError(
+                'Give a reward\'s rows as a list, under "dataset" in conformance.json.'
+            )
+
+    def groups(self, *, chat: bool) -> list[gw.Group]:
+        tokenizer, groups = tiny_tokenizer(), []
+
+        def message(role: str, text: Any) -> Any:
+            return [{"role": role, "content": text}] if chat and isinstance(text, str) else text
+
+        for number, columns in enumerate(self._rows[:3]):
+            rollouts = []
+            for reply in (*_REPLIES, str(columns.get("answer", "3"))):
+                ids = [*tokenizer.encode(reply), tokenizer.eos_token_id]
+                known: Any = {"context_ids": [1], "policy_version": 0, "finish_reason": "stop"}
+                turn = gw.Turn(sampled_ids=ids, logprobs=[0.0] * len(ids), **known)
+                rollouts.append(gw.Rollout([turn], message("assistant", reply)))
+            row = {**columns, "prompt": message("user", columns.get("prompt", ""))}
+            groups.append(gw.Group(gw.Task(number, gw.Row(row, f"row {number + 1}")), rollouts))
+        return groups
+
+    def score(self, *calls: list[gw.Group]) -> list[float | None]:
+        with self._subject.fresh() as reference:
+            scored = [gw.reward(own, reward_funcs=[reference], **self._options) for own in calls]
+        return [r.reward for groups in scored for group in groups for r in group.rollouts]
+
+    def working(self) -> list[gw.Group]:
+        """Conversations or, for a reward that takes only those, plain texts."""
+        try:
+            self.score(groups := self.groups(chat=True))
+        except gw.PluginError as error:
+            try:
+                self.score(groups := self.groups(chat=False))
+            except gw.PluginError:
+                raise Failure(
+                    f"{error}\nIt was given empty, long and malformed completions, as messages and "
+                    "as text. If it needs other columns, put rows in conformance.json."
+                ) from error
+        return groups
+
+
+def scores(scoring: Scoring) -> None:
+    """any completion gets a finite score or None"""
+    if all(score is None for score in scoring.score(scoring.working())):
+        raise Failure(
+            "Every completion got None, so nothing would be learnt.\n"
+            'If it needs other columns, give rows as "dataset" in conformance.json.'
+        )
+
+
+def law_a(scoring: Scoring) -> None:
+    """law A: a group's scores are the same however a step is split"""
+    groups = scoring.working()
+    together, alone = scoring.score(groups), scoring.score(*([group] for group in groups))
+    for ours, theirs in zip(together, alone, strict=True):
+        if ours != theirs and (
+            None in (ours, theirs) or not isclose(ours or 0, theirs or 0, abs_tol=1e-5)
+        ):
+            raise Failure(
+                f"A completion scores {ours} beside other groups and {theirs} without them.\nEach "
+                "process and explorer rewards only its own groups. Compare completions within a "
+                "group at most, and keep nothing from one call to the next."
+            )
+
+
+CHECKS = (scores, law_a)

@@ -1,0 +1,100 @@
+"""The plugin that is checked: its kind, its cases, and copies of it that remember nothing."""
+
+import copy
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import attrs
+
+from graftwork import registry
+from graftwork.errors import PluginError, suggest
+from graftwork.manager import Plugin, load_plugin
+
+CASES = "conformance.json"
+
+
+@attrs.frozen
+class Subject:
+    reference: Any
+    plugin: Plugin
+    package: str | None
+    """The top-level module that holds it."""
+
+    @property
+    def cases(self) -> list[dict[str, Any]] | str:
+        """The options to check it with, or why it cannot be run here."""
+        home = getattr(sys.modules.get(self.package or ""), "__file__", None)
+        if not home or not (file := Path(home).with_name(CASES)).is_file():
+            return [{}]
+        remedy = 'Write {"NAME": [{"OPTION": VALUE}, ...]}, or {"NAME": "why it cannot be run"}.'
+        try:
+            named, name = json.loads(file.read_bytes()), self.plugin.name
+            cases = named.get(f"{name} ({self.plugin.kind})", named.get(name, [{}]))
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise PluginError(f"{file} cannot be read: {error}.\n{remedy}") from error
+        is_list = isinstance(cases, list) and all(isinstance(case, dict) for case in cases)
+        if not cases or not (is_list or isinstance(cases, str)):
+            raise PluginError(f'{file} has no options for "{self.plugin.name}".\n{remedy}')
+        found: list[dict[str, Any]] | str = cases
+        return found
+
+    @contextmanager
+    def fresh(self) -> Iterator[Any]:
+        """The reference, as a new process would have it: with no module's variables changed."""
+        if not isinstance(self.reference, str | Path | ModuleType):
+            yield copy.deepcopy(self.reference)
+            return
+        before = _forget(self.package)
+        try:
+            own = self.reference
+            yield import_module(own.__name__) if isinstance(own, ModuleType) else own
+        finally:
+            _forget(self.package)
+            sys.modules.update(before)
+
+
+def _forget(package: str | None) -> dict[str, ModuleType]:
+    names = [name for name in sys.modules if name.partition(".")[0] == package]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+def subjects(reference: Any) -> list[Subject]:
+    """One for each kind of plugin that has this name."""
+    kinds = [""]
+    if isinstance(reference, str) and not reference.endswith(".py") and ":" not in reference:
+        installed = registry.plugins()
+        kinds = list(dict.fromkeys(info.kind for info in installed if info.name == reference))
+        if not kinds:
+            raise PluginError(
+                f'No plugin "{reference}" is installed.'
+                f"{suggest(reference, (info.name for info in installed))}\n"
+                "Install its package, or name it as file.py or file.py:name."
+            )
+    found = []
+    for kind in kinds:
+        plugin = load_plugin(kind, reference)
+        plugin.kind = kind or _kind(plugin.target)
+        target = plugin.target
+        module = target.__name__ if isinstance(target, ModuleType) else target.__module__
+        package = module.partition(".")[0]
+        found.append(Subject(reference, plugin, package if package not in _KEPT else None))
+    return found
+
+
+_KEPT = ("__main__", "graftwork", "builtins", "functools")
+
+
+def _kind(target: Any) -> str:
+    if hasattr(target, "algorithm"):
+        return "algorithm"
+    for kind in ("learner", "sampler", "buffer", "launch", "rollout"):
+        if hasattr(target, f"graftwork_{kind}"):
+            return "launcher" if kind == "launch" else kind
+    has_hooks = any(name.startswith("graftwork_") for name in dir(target))
+    return "reward" if callable(target) and not has_hooks else "addon"

@@ -1,0 +1,15 @@
+"""Every installed plugin passes the conformance kit, with the options that it ships for that."""
+
+import pytest
+
+import graftwork as gw
+
+PLUGINS = {info.name: info.kind for info in reversed(gw.plugins())}
+
+
+@pytest.mark.parametrize("name", sorted(PLUGINS))
+def test_it_conforms(name):
+    report = "\n".join(gw.check(name))
+    assert "passed   the package names the range" in report
+    if PLUGINS[name] in ("algorithm", "addon"):
+        assert all(f"passed   law {law}" in report for law in "ABE")
