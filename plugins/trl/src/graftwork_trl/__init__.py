@@ -1,0 +1,65 @@
+"""TRL's trainers, configs and script helpers, as a translation onto `graftwork.train`."""
+
+from graftwork_trl._configs import (
+    BCOConfig,
+    DPOConfig,
+    GRPOConfig,
+    KTOConfig,
+    PPOConfig,
+    PRMConfig,
+    RewardConfig,
+    RLOOConfig,
+    SFTConfig,
+)
+from graftwork_trl._parser import TrlParser
+from graftwork_trl._scripting import (
+    DatasetMixtureConfig,
+    ModelConfig,
+    ScriptArguments,
+    get_dataset,
+    get_peft_config,
+    get_quantization_config,
+)
+from graftwork_trl._trainers import (
+    BCOTrainer,
+    DPOTrainer,
+    GRPOTrainer,
+    KTOTrainer,
+    PPOTrainer,
+    PRMTrainer,
+    RewardTrainer,
+    RLOOTrainer,
+    SFTTrainer,
+)
+
+__version__ = "1.20.0"
+"""The TRL release whose names these are, since scripts compare it with TRL's version numbers."""
+
+__all__ = [
+    "BCOConfig",
+    "BCOTrainer",
+    "DPOConfig",
+    "DPOTrainer",
+    "DatasetMixtureConfig",
+    "GRPOConfig",
+    "GRPOTrainer",
+    "KTOConfig",
+    "KTOTrainer",
+    "ModelConfig",
+    "PPOConfig",
+    "PPOTrainer",
+    "PRMConfig",
+    "PRMTrainer",
+    "RLOOConfig",
+    "RLOOTrainer",
+    "RewardConfig",
+    "RewardTrainer",
+    "SFTConfig",
+    "SFTTrainer",
+    "ScriptArguments",
+    "TrlParser",
+    "__version__",
+    "get_dataset",
+    "get_peft_config",
+    "get_quantization_config",
+]

@@ -1,0 +1,164 @@
+"""A config's fields as Graftwork's options, but for those on batches and on the rows' shape."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+import peft
+import transformers
+
+import graftwork as gw
+from graftwork_trl import _fields
+from graftwork_trl._configs import Config, DPOConfig, Grouped, PPOConfig
+from graftwork_trl._notices import unsupported
+
+Options = dict[str, Any]
+_SPELLINGS: dict[str, dict[str, Any]] = {
+    "loss_type": {"chunked_nll": "nll"},
+    "scale_rewards": {"true": "group", "false": "none"},
+    "max_grad_norm": {"none": 0},
+    "top_k": {"none": 0},
+}
+_INERT_LOADING = ("device_map", "attn_implementation", "use_kernels", "use_cache")
+_SMOOTHED = {"exo_pair", "robust", "udpo", "aot", "aot_unpaired"}
+
+
+def computing(algorithm: str, args: Config, declared: type[Config]) -> tuple[Options, list[str]]:
+    """The options that decide what a step computes, and the names that have no effect."""
+    given = _fields.changed(args, declared)
+    options, inert = _fields.sort(algorithm, given)
+    for name in options.keys() & _SPELLINGS.keys():
+        options[name] = _SPELLINGS[name].get(str(options[name]).lower(), options[name])
+    options["learning_rate"] = args.learning_rate
+    options["precision"] = "auto" if args.bf16 or args.fp16 else "fp32"
+    if given.get("activation_checkpointing"):
+        options["gradient_checkpointing"] = True
+    if options.get("lr_scheduler_type") == "constant" and options.pop("warmup_steps", None):
+        inert.append("warmup_steps (the schedule is constant)")
+    if options.get("sync_ref_model") is None:
+        inert += [n for n in ("ref_model_mixup_alpha", "ref_model_sync_steps") if options.pop(n, 0)]
+    if args.data_seed not in (None, args.seed):
+        raise unsupported("data_seed", args.data_seed, "Use seed.")
+    if "accelerator_config" in given:
+        for name in ("split_batches", "gradient_accumulation_kwargs"):
+            if value := getattr(args.accelerator_config, name, None):
+                raise unsupported(f"accelerator_config's {name}", value)
+        inert.append("accelerator_config")
+    if args.fsdp and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        options["strategy"] = "fsdp"
+    elif args.fsdp:
+        inert.append("fsdp (there is one process)")
+    if isinstance(args, DPOConfig):
+        _smoothing(args, options, inert)
+    if isinstance(args, Grouped):
+        _grouped(args, given, options, inert)
+    if isinstance(args, PPOConfig):
+        options |= {"max_completion_length": args.response_length, "max_grad_norm": 0}
+    return options, inert
+
+
+def _smoothing(args: DPOConfig, options: Options, inert: list[str]) -> None:
+    """TRL does not smooth `sigmoid`, and Graftwork does."""
+    losses = {args.loss_type} if isinstance(args.loss_type, str) else set(args.loss_type)
+    if args.label_smoothing and not losses & _SMOOTHED:
+        del options["label_smoothing"]
+        inert.append("label_smoothing (TRL does not apply it to this loss_type)")
+    elif args.label_smoothing and "sigmoid" in losses:
+        remedy = "It would smooth sigmoid too, unlike in TRL. Remove one of the two."
+        raise unsupported("label_smoothing", args.label_smoothing, remedy)
+
+
+def _grouped(args: Grouped, given: Options, options: Options, inert: list[str]) -> None:
+    if args.num_generations_eval not in (None, args.num_generations):
+        raise unsupported("num_generations_eval", args.num_generations_eval)
+    entropy = {name: value for name, value in given.items() if name in _fields.ENTROPY}
+    if entropy.get("use_adaptive_entropy") or entropy.get("entropy_coef"):
+        options |= {"plugins": ["entropy-bonus"], "entropy_bonus": entropy}
+    else:
+        inert += entropy
+
+
+def order(args: Config, *, is_stream: bool) -> bool:
+    """Whether the rows are shuffled."""
+    strategy = args.train_sampling_strategy
+    if strategy not in ("random", "sequential"):
+        remedy = 'Use "random" or "sequential". No time is lost to padding here.'
+        raise unsupported("train_sampling_strategy", strategy, remedy)
+    asked = bool(getattr(args, "shuffle_dataset", False))
+    if isinstance(args, Grouped):
+        return asked and strategy == "random"
+    return asked or (strategy == "random" and not is_stream)
+
+
+def loading(args: Config, model: Any, quantization: Any) -> tuple[Options, list[str]]:
+    """The options that say how a named model is loaded, and the names that have no effect."""
+    given = getattr(args, "model_init_kwargs", None) or {}
+    kwargs = {name: value for name, value in given.items() if value is not None}
+    if not isinstance(model, str | os.PathLike):
+        unused = ["model_init_kwargs"] * bool(kwargs) + ["quantization_config"] * bool(quantization)
+        return {}, [f"{name} (the model is already loaded)" for name in unused]
+    inert = [name for name in _INERT_LOADING if kwargs.pop(name, None) is not None]
+    for name in ("dtype", "torch_dtype"):
+        if not str(kwargs.pop(name, "float32")).endswith("float32"):
+            inert.append(f"{name} (weights are kept in fp32)")
+    options: Options = {}
+    if kwargs.pop("trust_remote_code", getattr(args, "trust_remote_code", False)):
+        options["trust_remote_code"] = True
+    if (quantization := kwargs.pop("quantization_config", quantization)) is not None:
+        if not getattr(quantization, "load_in_4bit", False):
+            what = "load_in_8bit" if getattr(quantization, "load_in_8bit", False) else "not 4 bits"
+            raise unsupported("quantization_config", what, "Use load_in_4bit.")
+        if skipped := quantization.llm_int8_skip_modules:
+            raise unsupported("quantization_config's llm_int8_skip_modules", skipped)
+        options |= {
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": quantization.bnb_4bit_quant_type,
+            "use_bnb_nested_quant": quantization.bnb_4bit_use_double_quant,
+        }
+    return options | ({"model_init_kwargs": kwargs} if kwargs else {}), inert
+
+
+def router_weight(model: Any, options: Options) -> float:
+    """TRL takes a mixture of experts' balancing loss at the weight in the model's config."""
+    config = getattr(model, "config", None)
+    if config is None:
+        kwargs = options.get("model_init_kwargs", {})
+        trust = options.get("trust_remote_code", False)
+        with suppress(OSError, ValueError):  # the run says what is wrong with the model
+            if transformers.utils.find_adapter_config_file(str(model)):
+                model = peft.PeftConfig.from_pretrained(str(model)).base_model_name_or_path
+        with suppress(OSError, ValueError):
+            config = transformers.AutoConfig.from_pretrained(
+                os.path.expanduser(model), trust_remote_code=trust, **kwargs
+            )
+    text = config and config.get_text_config()
+    has_router = hasattr(text, "output_router_logits")
+    return float(getattr(text, "router_aux_loss_coef", 0.0)) if has_router else 0.0
+
+
+def keeping(args: Config, callbacks: list[Any]) -> Options:
+    """The options on the best model, early stopping, old checkpoints and the Hub."""
+    options: Options = {"output_dir": args.output_dir}
+    if args.save_total_limit:
+        options["save_total_limit"] = args.save_total_limit
+    if args.push_to_hub:
+        hub = {"hub_model_id": args.hub_model_id, "hub_private_repo": args.hub_private_repo}
+        options |= {"push_to_hub": True} | {k: v for k, v in hub.items() if v is not None}
+    stoppers = [c for c in callbacks if type(c) is transformers.EarlyStoppingCallback]
+    is_judged = stoppers or args.load_best_model_at_end or args.save_strategy == "best"
+    if args.eval_strategy == "no":
+        if is_judged:
+            raise gw.OptionError(
+                "Early stopping and keeping the best model need evaluations. Set eval_strategy."
+            )
+        return options
+    if is_judged or args.metric_for_best_model:
+        options["metric_for_best_model"] = args.metric_for_best_model or "loss"
+        options["load_best_model_at_end"] = args.load_best_model_at_end
+        options["greater_is_better"] = args.greater_is_better
+    if len(stoppers) > 1:
+        raise gw.OptionError("There are several EarlyStoppingCallback. Keep one.")
+    for stopper in stoppers:
+        options["early_stopping_patience"] = stopper.early_stopping_patience
+        options["early_stopping_threshold"] = stopper.early_stopping_threshold or 0.0
+    return options

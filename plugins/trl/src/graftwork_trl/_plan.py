@@ -1,0 +1,140 @@
+"""Puts a trainer's arguments together as the options of `graftwork.train` and `evaluate`."""
+
+import copy
+import os
+from collections.abc import Sized
+from dataclasses import dataclass, field
+from functools import cache
+from math import ceil
+from typing import Any
+
+import peft
+import transformers
+
+import graftwork as gw
+from graftwork_trl import _options, _rows
+from graftwork_trl._configs import Config, PPOConfig
+from graftwork_trl._notices import say, unsupported
+from graftwork_trl._pace import Pace, interval, pace
+
+_HEADS: dict[str, tuple[Any, dict[str, int], str]] = {
+    "reward": (transformers.AutoModelForSequenceClassification, {"num_labels": 1}, "SEQ_CLS"),
+    "prm": (transformers.AutoModelForTokenClassification, {"num_labels": 2}, "TOKEN_CLS"),
+}
+
+
+@dataclass(kw_only=True)
+class Plan:
+    algorithm: str
+    declared: type[Config]
+    model: Any
+    tokenizer: Any = None
+    peft_config: Any = None
+    quantization_config: Any = None
+    formatting_func: Any = None
+    others: dict[str, Any] = field(default_factory=dict)
+    """Further models and rewards, under Graftwork's names."""
+    told: set[str] = field(default_factory=set)
+
+    def has_reference(self, args: Any) -> bool:
+        return bool(getattr(args, "beta", 0) or getattr(args, "kl_coef", 0))
+
+    def computing(self, args: Config) -> dict[str, Any]:
+        """All that needs no dataset. It raises for what is unsupported, and tells of the rest."""
+        options, inert = _options.computing(self.algorithm, args, self.declared)
+        loading, unused = _options.loading(args, self.model, self.quantization_config)
+        given = {"tokenizer": self.tokenizer, "peft_config": self.peft_config, **self.others}
+        options = {"model": self.model, **options, **loading}
+        options |= {name: value for name, value in given.items() if value is not None}
+        if not self.has_reference(args) and options.pop("ref_model", None) is not None:
+            unused.append("ref_model (its weight is 0)")
+        is_routed = getattr(args, "router_aux_loss_coef", 0) is None
+        if is_routed and (weight := _options.router_weight(self.model, options)):
+            options["router_aux_loss_coef"] = weight
+        if new := [name for name in inert + unused if name not in self.told]:
+            say(f"Accepted, but without effect here: {', '.join(new)}.")
+            self.told.update(new)
+        if isinstance(args, PPOConfig):
+            self._check_stop(args)
+        return options
+
+    def _check_stop(self, args: PPOConfig) -> None:
+        if args.stop_token not in (None, "eos"):
+            raise unsupported("stop_token", args.stop_token, 'Use "eos".')
+        if args.stop_token_id not in (None, getattr(self.tokenizer, "eos_token_id", None)):
+            raise unsupported("stop_token_id", args.stop_token_id, 'Use stop_token="eos".')
+        if args.stop_token is None and args.stop_token_id is None and "stop" not in self.told:
+            say('stop_token is not set, but a rollout always ends at EOS here, as with "eos".')
+            self.told.add("stop")
+
+    def evaluating(self, args: Config, dataset: Any) -> dict[str, Any]:
+        dataset, shape = _rows.shaped(self.algorithm, args, dataset, self.formatting_func)
+        rows = dataset if isinstance(dataset, Sized) else list(dataset)
+        size = args.per_device_eval_batch_size
+        return self.computing(args) | shape | {"dataset": rows, "batch_size": size}
+
+    def training(
+        self, args: Config, dataset: Any, held_out: Any, callbacks: list[Any]
+    ) -> tuple[dict[str, Any], Pace]:
+        options, is_stream = self.computing(args), not isinstance(dataset, Sized)
+        _rows.first_row(dataset)
+        if self.algorithm == "kto":
+            dataset = _rows.in_kto_order(dataset, args.seed)
+        dataset, shape = _rows.shaped(self.algorithm, args, dataset, self.formatting_func)
+        steps = pace(args, None if is_stream else len(dataset))
+        options |= {"dataset": dataset, **shape, **steps.options}
+        options["shuffle"] = _options.order(args, is_stream=is_stream)
+        if options.get("warmup_steps", 0) >= 1:
+            options["warmup_steps"] = int(options["warmup_steps"]) * steps.stride
+
+        @cache
+        def sizes() -> tuple[float, int]:
+            per_epoch = steps.per_epoch
+            if per_epoch is None:  # rows may be dropped or split
+                report = gw.inspect(self.algorithm, **basic).report
+                per_epoch = ceil(sum(own["rows_kept"] for own in report) / options["batch_size"])
+            total = options.get("max_steps") or ceil(round(args.num_train_epochs * per_epoch, 9))
+            return per_epoch, total
+
+        basic = dict(options)
+        if args.eval_strategy != "no":
+            if held_out is None:
+                raise gw.OptionError(
+                    "eval_strategy is set, but there is no eval_dataset. Give one."
+                )
+            held_out, own = _rows.shaped(self.algorithm, args, held_out, self.formatting_func)
+            if own.get("completion_only_loss") != shape.get("completion_only_loss"):
+                raise gw.DataError(
+                    "eval_dataset has another shape than train_dataset. Give it the same columns."
+                )
+            is_alike = own.get("columns") == shape.get("columns")
+            source = {"path": held_out, "columns": own.get("columns", {})}
+            options["eval_dataset"] = held_out if is_alike else [source]
+            options["eval_steps"] = interval(args, "eval", steps.stride, sizes)
+        options["save_steps"] = interval(args, "save", steps.stride, sizes)
+        return options | _options.keeping(args, callbacks), steps
+
+    def load(self, args: Config, *, adapted: bool) -> Any:
+        """For a script that looks at the model before it is trained, and for the reference."""
+        factory, head, task = _HEADS.get(
+            self.algorithm, (transformers.AutoModelForCausalLM, {}, "CAUSAL_LM")
+        )
+        model = self.model
+        transformers.set_seed(args.seed)
+        if isinstance(model, str | os.PathLike):
+            options, _ = _options.loading(args, model, self.quantization_config)
+            kwargs = {**options.get("model_init_kwargs", {}), **head, "dtype": "float32"}
+            kwargs["trust_remote_code"] = options.get("trust_remote_code", False)
+            if self.quantization_config is not None:
+                kwargs["quantization_config"] = self.quantization_config
+            name = os.path.expanduser(model)
+            if transformers.utils.find_adapter_config_file(name):
+                base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
+                model = factory.from_pretrained(base, **kwargs)
+                return peft.PeftModel.from_pretrained(model, name, is_trainable=True)
+            model = factory.from_pretrained(name, **kwargs)
+        if adapted and self.peft_config is not None and not isinstance(model, peft.PeftModel):
+            config = copy.deepcopy(self.peft_config)
+            config.task_type = task
+            model = peft.get_peft_model(model, config)
+        return model

@@ -1,0 +1,128 @@
+"""Makes Graftwork read a dataset in the shape in which TRL would."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import datasets
+
+import graftwork as gw
+from graftwork_trl._configs import Config, SFTConfig
+
+_CHATS = ("messages", "conversations")
+_EXTRAS = ("tools", "chat_template_kwargs")
+_SHAPING = (
+    *_CHATS,
+    *("conversation", "prompt", "completion", "chosen", "rejected", "text", "label", "system"),
+    *("instruction", "input", "output", "history", "functions", "input_ids", "prompt_ids"),
+    *("completion_ids", "chosen_ids", "rejected_ids", "completion_mask", "assistant_masks"),
+    "loss_mask",
+)
+"""The columns that Graftwork reads unasked. Those that TRL would not read are set aside."""
+_PAIR = ("prompt", "chosen", "rejected")
+_UNPAIRED = (*_PAIR, "completion", "label")
+_READ = {
+    "dpo": _PAIR,
+    "reward": (*_PAIR, "chosen_ids", "rejected_ids"),
+    "kto": _UNPAIRED,
+    "bco": _UNPAIRED,
+}
+
+
+def first_row(dataset: Any) -> Mapping[str, Any]:
+    if isinstance(dataset, str | Mapping | Iterator) or not hasattr(dataset, "__iter__"):
+        raise gw.DataError(
+            f"The dataset is a {type(dataset).__name__}.\n"
+            "Give one `datasets.Dataset`, an `IterableDataset` or a list of dicts."
+        )
+    row = next(iter(dataset), None)
+    if not isinstance(row, Mapping):
+        raise gw.DataError("The dataset is empty, or its rows are not dicts. Check what it holds.")
+    for name in row.keys() & {"image", "images"}:
+        raise gw.DataError(f'The rows have "{name}", and only text is supported. Remove it.')
+    return row
+
+
+def shaped(
+    algorithm: str, args: Config, dataset: Any, formatter: Callable[[Any], str] | None
+) -> tuple[Any, dict[str, Any]]:
+    """The rows, and the options that say how to read them."""
+    row, options, columns = first_row(dataset), dict[str, Any](), {}
+    read = _READ.get(algorithm, ("prompt",))
+    if isinstance(args, SFTConfig):
+        if formatter is not None and "input_ids" not in row:
+            dataset = _formatted(args, dataset, row, formatter)
+            row, field = first_row(dataset), "text"
+        else:
+            field = args.dataset_text_field
+        read, options["completion_only_loss"] = _supervised(args, row)
+        columns = {} if read else {"text": field}
+        options = options if read else {}
+    elif algorithm == "ppo" and "input_ids" in row:
+        read, columns = (), {"prompt_ids": "input_ids"}
+    elif not row.keys() & set(read):
+        return dataset, options  # no shape of TRL's, so there is no result of TRL's to keep to
+    names = {"_".join(str(name).lower().split()) for name in row}
+    unread = [*_SHAPING, *(() if _is_chat(row, read) else _EXTRAS)]
+    columns |= {n: "" for n in unread if n in names and n not in (*read, *columns)}
+    return dataset, options | ({"columns": columns} if columns else {})
+
+
+def _is_chat(row: Mapping[str, Any], read: tuple[str, ...]) -> bool:
+    values = (row.get(name) for name in read)
+    return any(isinstance(v, list) and v and isinstance(v[0], Mapping) for v in values)
+
+
+def _completion_only(args: SFTConfig, row: Mapping[str, Any]) -> bool:
+    if args.completion_only_loss is None:
+        return "prompt" in row and "completion" in row
+    return args.completion_only_loss
+
+
+def _supervised(args: SFTConfig, row: Mapping[str, Any]) -> tuple[tuple[str, ...], bool]:
+    """The columns that TRL reads, none for raw text, and whether only answers are trained."""
+    only = _completion_only(args, row)
+    if "input_ids" in row:
+        masks = ("assistant_masks", *["completion_mask"] * only)
+        return ("input_ids", *(() if "labels" in row else masks)), True
+    read: tuple[str, ...] = tuple(name for name in _CHATS if name in row)[:1]
+    if "prompt" in row and "completion" in row:
+        read = ("prompt", "completion")
+    if args.assistant_only_loss and not _is_chat(row, read):
+        raise gw.OptionError("assistant_only_loss needs conversations. Remove it.")
+    if "prompt" not in read:
+        return read, args.assistant_only_loss
+    if args.assistant_only_loss and not only:
+        raise gw.OptionError(
+            "assistant_only_loss without completion_only_loss would train the answers inside the "
+            'prompt.\nJoin "prompt" and "completion" into "messages" for that.'
+        )
+    return read, only
+
+
+def _formatted(
+    args: SFTConfig, dataset: Any, first: Mapping[str, Any], formatter: Callable[[Any], str]
+) -> Any:
+    if _completion_only(args, first):
+        raise gw.OptionError(
+            "formatting_func makes one text of a row, so completion_only_loss cannot find the "
+            "answer.\nSet completion_only_loss to false, or remove the function."
+        )
+    if hasattr(dataset, "map"):
+        return dataset.map(lambda row: {"text": formatter(row)}).select_columns(["text"])
+    return [{"text": formatter(row)} for row in dataset]
+
+
+def in_kto_order(dataset: Any, seed: int) -> Any:
+    """TRL's KTO takes pairs apart and shuffles once, before its sequential sampler sees a row."""
+    if not isinstance(dataset, datasets.Dataset):
+        return dataset
+    row = dataset[0]
+    if "chosen" in row and "rejected" in row and type(row.get("prompt")) is type(row["chosen"]):
+        dataset = dataset.map(_unpaired, batched=True, remove_columns=["chosen", "rejected"])
+    return dataset.shuffle(seed=seed)
+
+
+def _unpaired(batch: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+    good, bad = batch["chosen"], batch["rejected"]
+    shared = {name: batch[name] * 2 for name in batch if name not in ("chosen", "rejected")}
+    return shared | {"completion": good + bad, "label": [True] * len(good) + [False] * len(bad)}

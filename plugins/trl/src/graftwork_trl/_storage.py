@@ -1,0 +1,153 @@
+"""Finds a checkpoint to resume from, saves a model where a script asks, and uploads it."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import peft
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from transformers import GenerationConfig
+
+import graftwork as gw
+
+_MODEL_FILES = ("config.json", "adapter_*.json", "*model*.safetensors*", "pytorch_model*.bin*")
+
+
+def _is_model_file(name: str) -> bool:
+    return "/" not in name and any(fnmatch(name, pattern) for pattern in _MODEL_FILES)
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    found = {path.name.partition("-")[2]: path for path in folder.glob("checkpoint-*")}
+    return [found[number] for number in sorted(filter(str.isdecimal, found), key=int)]
+
+
+def holds_run(folder: Path) -> bool:
+    metrics = folder / "metrics.jsonl"
+    return (folder / "run.json").is_file() and metrics.is_file() and metrics.stat().st_size > 0
+
+
+def prepare_resume(wanted: Any, folder: Path) -> None:
+    """Graftwork resumes from the last checkpoint of `output_dir`. Make that the one wanted."""
+    own = _checkpoints(folder)
+    if str(wanted).lower() == "true":
+        if not (own or holds_run(folder)):
+            raise gw.OptionError(
+                f"resume_from_checkpoint is set, but {folder} holds no checkpoint.\n"
+                "Check output_dir, or leave it out to start anew."
+            )
+        return
+    source = Path(wanted).expanduser()
+    if not (source / "checkpoint.json").is_file():
+        raise gw.OptionError(
+            f"resume_from_checkpoint is {source}, which is no checkpoint of Graftwork's.\n"
+            "Check the path. One of TRL's cannot be resumed, but can be the model of a new run."
+        )
+    if own and own[-1].samefile(source):
+        return
+    if own or (folder / "run.json").exists():
+        raise gw.OptionError(
+            f"Resuming from {source} would overwrite the run in {folder}.\nChoose a new "
+            "output_dir, or set resume_from_checkpoint to True for that run's last checkpoint."
+        )
+    if any(_is_model_file(path.name) for path in folder.glob("*")):
+        raise gw.OptionError(f"{folder} already holds a model. Choose a new output_dir.")
+    step = json.loads((source / "checkpoint.json").read_bytes())["step"]
+    best = json.loads((source / "run.json").read_bytes()).get("best", {}).get("checkpoint")
+    copies = {f"checkpoint-{step}": source}
+    if best and best not in copies and (source.parent / Path(best).name).is_dir():
+        copies[Path(best).name] = source.parent / Path(best).name
+    with _draft(folder) as draft:
+        for name, path in copies.items():
+            shutil.copytree(path, draft / name)
+        shutil.copy(source / "run.json", draft)
+        for path in sorted(draft.iterdir()):
+            path.replace(folder / path.name)
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".saving", dir=folder) as draft:
+            yield Path(draft)
+    except OSError as error:
+        raise gw.TrainingError(
+            f"{folder} cannot be written: {error}.\nMake room, or choose another folder."
+        ) from error
+
+
+def _write(model: Any, tokenizer: Any, run: Path | None, draft: Path) -> None:
+    if isinstance(model, peft.PeftModel):
+        if not any(".default" in name for name, _ in model.named_parameters()) and (
+            model.active_adapter == "default"
+        ):
+            raise gw.ModelError(
+                "The trainer's adapter has been merged away, so there is none to save.\n"
+                "Set trainer.model to what merge_and_unload returned, or save that yourself."
+            )
+        model.save_pretrained(str(draft), save_embedding_layers=False)
+        (draft / "README.md").unlink(missing_ok=True)
+        if run is not None and (run / "adapter_origin.json").exists():
+            shutil.copy(run / "adapter_origin.json", draft)
+    elif (generation := getattr(model, "generation_config", None)) is None:
+        model.save_pretrained(draft)
+    else:
+        # transformers loads generation settings that it then refuses to save.
+        model.generation_config = GenerationConfig()  # type: ignore[no-untyped-call]
+        try:
+            model.save_pretrained(draft)
+        finally:
+            model.generation_config = generation
+        generation.to_json_file(draft / "generation_config.json")
+    tokenizer.save_pretrained(draft)
+
+
+def save(model: Any, tokenizer: Any, run: Path | None, target: Path, *, is_ours: bool) -> None:
+    """Replaces only what this trainer wrote, and never an adapter by a whole model."""
+    there = {path.name for path in target.glob("*") if _is_model_file(path.name)}
+    is_same_kind = ("adapter_config.json" in there) == isinstance(model, peft.PeftModel)
+    if there and not (is_ours and is_same_kind):
+        kept = f" The trained model is safe in {run}." if run else ""
+        raise gw.OptionError(
+            f"{target} already holds a model, which would be overwritten.{kept}\n"
+            "Give save_model another folder."
+        )
+    with _draft(target) as draft:
+        _write(model, tokenizer, run, draft)
+        written = {path.name for path in draft.iterdir()}
+        for name in sorted(written, key=lambda name: name.endswith("config.json")):
+            if (target / name).is_dir():
+                shutil.copytree(draft / name, target / name, dirs_exist_ok=True)
+            else:
+                os.replace(draft / name, target / name)
+        for name in there - written:
+            (target / name).unlink()
+
+
+def push(
+    model: Any, tokenizer: Any, run: Path, api: HfApi, name: str, private: Any, **commit: Any
+) -> tuple[str, Any]:
+    """Returns the repository's full name, and the commit."""
+    with _draft(run) as draft:
+        _write(model, tokenizer, run, draft)
+        found = (path for path in draft.rglob("*") if path.is_file())
+        files = {path.relative_to(draft).as_posix(): path for path in found}
+        files |= {n: run / n for n in ("README.md", "metrics.jsonl") if (run / n).exists()}
+        try:
+            name = api.create_repo(name, private=private, exist_ok=True).repo_id
+            stale = filter(_is_model_file, {*api.list_repo_files(name)} - files.keys())
+            changes: list[Any] = [CommitOperationAdd(n, path) for n, path in files.items()]
+            changes += map(CommitOperationDelete, stale)
+            return name, api.create_commit(name, changes, **commit)
+        except Exception as error:  # the client's own, its HTTP library's, and ValueError
+            raise gw.TrainingError(
+                f"Uploading to {name} failed: {str(error).strip():.500}\nThe model is in {run}. "
+                "Log in with `hf auth login`, and check hub_model_id."
+            ) from error
