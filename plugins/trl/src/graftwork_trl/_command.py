@@ -11,6 +11,7 @@ import datasets
 import graftwork as gw
 from graftwork_trl import _native, _scripting, _trainers, rewards
 from graftwork_trl._parser import TrlParser
+from graftwork_trl._plan import Plan
 
 _TRAINERS: dict[str, Any] = {
     "sft": _trainers.SFTTrainer,
@@ -124,8 +125,8 @@ def main(argv: list[str]) -> None:
 def _as_named(trainer: Any, script: Any, mixture: Any, loaded: dict[str, Any]) -> dict[str, Any]:
     """The run's options, with a name in place of each dataset."""
     args = trainer.args
-    options: dict[str, Any]
-    options, _ = trainer._plan.training(args, trainer.train_dataset, trainer.eval_dataset, [])
+    plan: Plan = trainer._plan
+    options, _ = plan.training(args, trainer.train_dataset, trainer.eval_dataset, [])
     folder = Path(f"{Path(args.output_dir)}-rows")
     streaming = mixture.streaming if mixture.datasets else script.dataset_streaming
     splits = {"dataset": script.dataset_train_split, "eval_dataset": script.dataset_test_split}

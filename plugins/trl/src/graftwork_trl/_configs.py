@@ -254,7 +254,7 @@ class PPOConfig(Config):
     lam: float = 0.95
     ds3_gather_for_generation: bool = True
     # TRL's trainer overwrites these.
-    world_size: int | None = None  # type: ignore[assignment]
+    world_size: int | None = None
     num_total_batches: int | None = None
     micro_batch_size: int | None = None
     local_batch_size: int | None = None

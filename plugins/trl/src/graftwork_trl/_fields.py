@@ -4,6 +4,8 @@ import dataclasses
 from enum import Enum
 from typing import Any
 
+from transformers.trainer_pt_utils import AcceleratorConfig
+
 from graftwork_trl._configs import Config, default_of
 from graftwork_trl._notices import unsupported
 
@@ -128,6 +130,12 @@ _REFUSED_BY = {
     },
 }
 _ALWAYS_SO = {"disable_dropout": True, "eval_packing": False, "is_encoder_decoder": False}
+_COPIED: dict[str, list[Any]] = {
+    "report_to": [[]],
+    "disable_tqdm": [False],
+    "accelerator_config": [AcceleratorConfig()],
+}
+"""How these defaults look in a config that is made from another's fields."""
 
 
 def changed(args: Config, declared: type[Config]) -> dict[str, Any]:
@@ -137,6 +145,7 @@ def changed(args: Config, declared: type[Config]) -> dict[str, Any]:
         value, default = getattr(args, field.name), default_of(field)
         own = default_of(args.__dataclass_fields__[field.name])
         usual = [default, args._filled.get(field.name, default) if own == default else default]
+        usual += _COPIED.get(field.name, ())
         if value not in usual and not (default in (None, "") and value in ([], {}, "")):
             found[field.name] = value.value if isinstance(value, Enum) else value
     return found

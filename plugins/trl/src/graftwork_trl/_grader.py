@@ -7,7 +7,12 @@ from typing import Any
 
 
 def grade(solution: str, answer: str) -> float | None:
-    from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
+    from math_verify import (  # type: ignore[import-untyped]
+        LatexExtractionConfig,
+        LatexNormalizationConfig,
+        parse,
+        verify,
+    )
 
     if not (gold := parse(solution, parsing_timeout=10)):
         return None

@@ -29,9 +29,9 @@ def _source(entry: DatasetConfig, streaming: bool) -> list[dict[str, Any]] | Non
         return None
     if Path(entry.path).is_dir():
         # `datasets` has rules of its own for a folder's splits, and gives types to CSV cells.
-        files = [path for path in Path(entry.path).rglob("*") if path.is_file()]
-        is_plain = all(path.suffix in (".jsonl", ".json", ".parquet") for path in files)
-        own = [path for path in files if entry.split in str(path.relative_to(entry.path))]
+        found = [path for path in Path(entry.path).rglob("*") if path.is_file()]
+        is_plain = all(path.suffix in (".jsonl", ".json", ".parquet") for path in found)
+        own = [path for path in found if entry.split in str(path.relative_to(entry.path))]
         is_one = is_plain and len(own) == 1 and own[0].stem == entry.split and not entry.name
         return [{"path": str(own[0])}] if is_one else None
     source = {

@@ -6,6 +6,7 @@ from typing import Any
 
 import peft
 import transformers
+from transformers.utils.peft_utils import find_adapter_config_file
 
 import graftwork as gw
 from graftwork_trl import _fields
@@ -125,7 +126,7 @@ def router_weight(model: Any, options: Options) -> float:
         kwargs = options.get("model_init_kwargs", {})
         trust = options.get("trust_remote_code", False)
         with suppress(OSError, ValueError):  # the run says what is wrong with the model
-            if transformers.utils.find_adapter_config_file(str(model)):
+            if find_adapter_config_file(str(model)):
                 model = peft.PeftConfig.from_pretrained(str(model)).base_model_name_or_path
         with suppress(OSError, ValueError):
             config = transformers.AutoConfig.from_pretrained(

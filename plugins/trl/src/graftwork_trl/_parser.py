@@ -41,6 +41,8 @@ def _read(path: str) -> dict[str, Any]:
             f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}.\n"
             "Write UTF-8 YAML: `name: value` lines, with plain spaces only."
         ) from error
+    if config is None:
+        raise gw.OptionError(f"The config {path} is empty. Write `name: value` lines in it.")
     if not isinstance(config, dict) or not isinstance(config.get("env") or {}, dict):
         raise gw.OptionError(f"{path}, or its env, is not a mapping. Write `name: value` lines.")
     return {str(name): value for name, value in config.items()}

@@ -10,6 +10,7 @@ from typing import Any
 
 import peft
 import transformers
+from transformers.utils.peft_utils import find_adapter_config_file
 
 import graftwork as gw
 from graftwork_trl import _options, _rows
@@ -128,7 +129,7 @@ class Plan:
             if self.quantization_config is not None:
                 kwargs["quantization_config"] = self.quantization_config
             name = os.path.expanduser(model)
-            if transformers.utils.find_adapter_config_file(name):
+            if find_adapter_config_file(name):
                 base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
                 model = factory.from_pretrained(base, **kwargs)
                 return peft.PeftModel.from_pretrained(model, name, is_trainable=True)

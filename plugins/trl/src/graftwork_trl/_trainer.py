@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
 
-import accelerate
+import accelerate  # type: ignore[import-untyped]
 import transformers
 from huggingface_hub import HfApi
 from transformers.trainer_utils import TrainOutput

@@ -8,8 +8,8 @@ from graftwork_trl import _configs
 from graftwork_trl._trainer import Trainer
 
 
-def _rewards(functions: Any, tokenizers: Any) -> list[Any]:
-    functions = list(functions) if isinstance(functions, list | tuple) else [functions]
+def _rewards(given: Any, tokenizers: Any) -> list[Any]:
+    functions = list(given) if isinstance(given, list | tuple) else [given]
     if not functions or any(function is None for function in functions):
         raise gw.OptionError("There is no reward. Give reward_funcs, or for PPO reward_model.")
     if tokenizers is None:
