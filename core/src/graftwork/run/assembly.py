@@ -79,6 +79,7 @@ class Assembly:
         facts = {
             "on_policy": not is_stale and schedule.span == 1 and not schedule.lead,
             "stale_samples": is_stale,
+            **({"max_staleness": schedule.bound} if recipe.algorithm.online else {}),
             "explores": recipe.algorithm.online and (is_explorer or settings.mode == "sync"),
         }
         weights = dict(zip(rewards.functions, settings.reward_weights or (), strict=False))

@@ -278,7 +278,8 @@ class OnlineOptions:
     sync; in the others, as far ahead as `max_staleness` allows, with the newest weights."""
     max_staleness: int | None = attrs.field(default=None, validator=optional(ge(0)))
     """The most steps between sampling a token and training on it. Exploring pauses to keep to it.
-    By default, the least that lets exploring overlap training."""
+    By default, the least that lets exploring overlap training; and no bound where the schedule is
+    fixed: in the mode sync, or with `sync_offset` or `replay_fraction`."""
     buffer: Any = None
     """Where groups are stored: `sqlite`, in `output_dir`, or a database's URL. By default nowhere
     in the mode sync, and `sqlite` in the others or with `replay_fraction`."""

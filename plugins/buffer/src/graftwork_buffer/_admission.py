@@ -50,6 +50,7 @@ def admit(
         "model": str(getattr(settings["model"], "name_or_path", settings["model"])),
         "vocabulary": vocabulary_of(encoder.tokenizer),
         "temperature": settings["temperature"],
+        "max_staleness": settings["max_staleness"],
         "reward_weights": dict(reward_weights),
     }
     # Such an explorer was started with its trainer, which may yet empty the buffer.

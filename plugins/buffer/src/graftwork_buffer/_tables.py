@@ -23,7 +23,7 @@ run = Table(
     metadata,
     Column("format_version", Integer, nullable=False),
     Column("identity", Text, nullable=False),  # JSON: the options that all sides agree on
-    Column("about", Text, nullable=False),  # JSON: model, temperature, vocabulary, reward_weights
+    Column("about", Text, nullable=False),  # JSON: what readers need, such as the vocabulary
     Column("trainer", Text),  # JSON: its output_dir
     Column("is_apart", Boolean, nullable=False, default=False),  # a side was launched by itself
     Column("committed", Integer, nullable=False, default=0),  # a use up to this step is consumed
