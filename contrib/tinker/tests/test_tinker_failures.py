@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import threading
 
 import learning
@@ -164,6 +165,25 @@ def test_resume_names_a_checkpoint_that_cannot_be_used(remote, service, tmp_path
         (tmp_path / "remote/checkpoint-1/tinker.json").write_text(text)
         with pytest.raises(gw.OptionError, match=message):
             remote("sft", ROWS, **options)
+
+
+@pytest.mark.parametrize("is_same_path", [False, True])
+def test_a_copied_run_leaves_the_originals_weights(remote, service, tmp_path, is_same_path):
+    options = {"max_steps": 2, "save_steps": 1, "save_total_limit": 1, "resume": True}
+    service.faults["optim_step"] = lambda n: {"error": "down"} if n == 2 else None
+    with pytest.raises(gw.TrainingError, match="down"):
+        remote("sft", ROWS, **options)
+    (first,) = service.stored
+    original, copy = tmp_path / "remote", tmp_path / "copy"
+    if is_same_path:
+        original, copy = original.rename(tmp_path / "aside"), original
+    shutil.copytree(original, copy)
+    remote("sft", ROWS, output_dir=copy, **options)
+    assert not (copy / "checkpoint-1").exists()
+    assert first in service.stored
+    if not is_same_path:
+        remote("sft", ROWS, **options)
+        assert first not in service.stored
 
 
 def test_weights_that_cannot_be_deleted_are_named(remote, service, capsys):

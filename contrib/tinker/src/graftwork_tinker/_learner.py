@@ -53,8 +53,8 @@ class Learner:
     ) -> None:
         self._plan, self._settings, self._notify = plan, settings, notify
         self._service = Service(timeout)
-        root = Path(settings["output_dir"]).expanduser().absolute()
-        self._holdings = Holdings(root, self._service, notify)
+        self._root = Path(settings["output_dir"]).expanduser().absolute()
+        self._holdings = Holdings(self._root, self._service, notify)
         ids = encoder.encode(_PROBE)
         self._probe = gw.Sequence(ids, [False] + [True] * (len(ids) - 1))
         self._reference: tinker.TrainingClient | None = None
@@ -135,7 +135,7 @@ class Learner:
             "save a checkpoint", lambda: self._policy.save_state(_name("checkpoint"))
         ).path
         self._holdings.add(path)
-        Pointer(path).write(folder)
+        Pointer(path).write(folder, self._root)
 
     def restore(self, folder: Path) -> None:
         path, client = read_pointer(folder).path, self._service.client
@@ -157,7 +157,8 @@ class Learner:
         mask = _targets(self._probe).tolist()
         ids, prompt = self._probe.ids[: len(mask) + 1], mask.index(True) + 1
         answer = gw.Sequence(ids, [place >= prompt for place in range(len(ids))])
-        Pointer(path, list(ids), self.logprobs([answer], "policy").tolist()).write(folder)
+        logprobs = self.logprobs([answer], "policy").tolist()
+        Pointer(path, list(ids), logprobs).write(folder, self._root)
 
     def export(self, folder: Path) -> None:
         service = self._service

@@ -1,6 +1,8 @@
 """The files that stand for weights on the service. The weights last as long as their file."""
 
+import hashlib
 import json
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,16 +16,25 @@ _NAME = "tinker.json"
 _FORMAT = 1
 
 
+def _owner(root: Path) -> str:
+    """With the inode, since a copy may have the same path: later, or on another machine."""
+    place = os.fsencode(root.resolve()) + b":%d" % root.stat().st_ino
+    return hashlib.sha256(place).hexdigest()[:16]
+
+
 @attrs.frozen
 class Pointer:
     path: str = attrs.field(validator=attrs.validators.matches_re(r"tinker://[!-~]+"))
     probe_ids: list[int] = attrs.Factory(list)
     probe_logprobs: list[float] = attrs.Factory(list)
     """The learner's, for the last so many of `probe_ids`."""
+    owner: str = ""
+    """Stands for the run's folder in which it was written. No other may delete the weights."""
 
-    def write(self, folder: Path) -> None:
-        text = json.dumps({"format_version": _FORMAT, **attrs.asdict(self)})
+    def write(self, folder: Path, root: Path) -> None:
         try:
+            own = attrs.evolve(self, owner=_owner(root))
+            text = json.dumps({"format_version": _FORMAT, **attrs.asdict(own)})
             (folder / _NAME).write_text(text + "\n", encoding="utf-8")
         except OSError as error:
             raise gw.TrainingError(
@@ -55,7 +66,8 @@ class Holdings:
         self._paths: set[str] = set()
         for folder in self._folders():
             with suppress(gw.OptionError):  # an old checkpoint's damage need not stop the run
-                self._paths.add(read_pointer(folder).path)
+                if (pointer := read_pointer(folder)).owner == _owner(root):
+                    self._paths.add(pointer.path)
 
     def _folders(self) -> list[Path]:
         return [
