@@ -9,6 +9,7 @@ import pytest
 import graftwork as gw
 from graftwork_ray import Options
 from graftwork_ray._mailbox import Failure
+from graftwork_ray._member import make_job
 from graftwork_ray._resources import make_plan
 from graftwork_ray._supervisor import cause, check_buffer
 
@@ -58,6 +59,26 @@ def test_a_run_under_torchrun_is_refused(train, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(gw.OptionError, match="without torchrun"):
         train("sft", [{"text": "a"}], model="unread", launcher="ray")
+
+
+@pytest.mark.parametrize(
+    ("options", "own"),
+    [
+        ({}, []),
+        ({"learner": "tinker"}, ["TINKER_BASE_URL"]),
+        ({"sampler": "vllm"}, ["VLLM_API_KEY"]),
+        ({"sampler": "sglang"}, ["SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY"]),
+        ({"sampler": "my-server"}, ["MY_SERVER_KEY"]),
+        ({"sampler": types.ModuleType("graftwork_vllm")}, ["VLLM_API_KEY"]),
+    ],
+)
+def test_only_the_runs_own_sampler_and_learner_get_their_variables(monkeypatch, options, own):
+    always = {"PGSSLMODE", "GRAFTWORK_SERVE_TOKEN", "NAMED"}
+    names = {"TINKER_BASE_URL", "VLLM_API_KEY", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY"}
+    names |= {"MY_SERVER_KEY", "TINKERBELL", *always}
+    for name in names:
+        monkeypatch.setenv(name, "value")
+    assert names & set(make_job(None, ["NAMED"], options).environment) == {*always, *own}
 
 
 def plan(machines, workers, *, sampler=None, is_own=True, **options):

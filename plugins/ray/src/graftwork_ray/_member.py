@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any, Literal, NoReturn
 
@@ -26,7 +26,7 @@ GRACE = 3.0
 """Seconds that a process with nothing to save has to end by itself, once it is told to stop."""
 _FORWARDED = (
     *("ACCELERATE_", "GRAFTWORK_", "HF_", "MLFLOW_", "PYTORCH_", "TOKENIZERS_", "TRANSFORMERS_"),
-    *("WANDB_", "OMP_NUM_THREADS", "PGPASSWORD", "COLORTERM", "NO_COLOR"),
+    *("WANDB_", "OMP_NUM_THREADS", "PG", "COLORTERM", "NO_COLOR"),
 )
 _UNSENT = (
     "The options cannot be handed to Ray's processes: {}: {}\n"
@@ -45,13 +45,21 @@ class Job:
     is_terminal: bool
 
 
-def make_job(work: object, names: Iterable[str]) -> Job:
+def _prefixes(settings: Mapping[str, Any]) -> Iterator[str]:
+    """A sampler or a learner reads its server and its key from variables that bear its name."""
+    for plugin in filter(None, (settings.get("sampler"), settings.get("learner"))):
+        name = plugin if isinstance(plugin, str) else getattr(plugin, "__name__", "")
+        if name := name.replace("-", "_").removeprefix("graftwork_"):
+            yield f"{name.upper()}_"
+
+
+def make_job(work: object, names: Iterable[str], settings: Mapping[str, Any]) -> Job:
     try:
         pickled = cloudpickle.dumps(work)
     except Exception as error:
         raise gw.OptionError(_UNSENT.format(type(error).__name__, error)) from error
-    chosen = {*names, "TERM"}
-    environment = {n: v for n, v in os.environ.items() if n in chosen or n.startswith(_FORWARDED)}
+    chosen, prefixes = {*names, "TERM"}, (*_FORWARDED, *_prefixes(settings))
+    environment = {n: v for n, v in os.environ.items() if n in chosen or n.startswith(prefixes)}
     return Job(
         work=pickled,
         folder=os.getcwd(),

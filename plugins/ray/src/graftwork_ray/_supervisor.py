@@ -31,8 +31,8 @@ def launch(
     options: Options,
     settings: Mapping[str, Any],
 ) -> None:
-    training = make_job((train, interrupt), options.env_vars)
-    exploring = make_job(explore, options.env_vars) if explore else None
+    training = make_job((train, interrupt), options.env_vars, settings)
+    exploring = make_job(explore, options.env_vars, settings) if explore else None
     received: list[int] = []
     # Twice, because ray.init puts in a handler of its own and never takes it out.
     with _noted(received), connected(options.address) as is_own, _noted(received):
