@@ -81,6 +81,10 @@ def playing(episode, workers=1):
 
 SETTINGS = {
     "explores": True,
+    "mode": "sync",
+    "max_staleness": None,
+    "sync_offset": None,
+    "replay_fraction": 0.0,
     "num_generations": 1,
     "max_completion_length": 200,
     "sampler_rows": 64,
@@ -95,13 +99,21 @@ class Endpoint(Agent):
     """The plugin's hooks, called as the core calls them. The test opens the slots."""
 
     def __init__(
-        self, template=tiny.CHATML, *, key="none", max_pending=100, response=None, **settings
+        self,
+        template=tiny.CHATML,
+        *,
+        key="none",
+        max_pending=100,
+        max_idle=240,
+        response=None,
+        **settings,
     ):
         super().__init__(free_port(), key)
         self.tokenizer = tiny.tokenizer(template)
         self.tokenizer.response_template = response
         self.encoder = gw.Encoder(self.tokenizer, max_length=1000)
-        self.options = serve.Options(port=self.port, max_pending=max_pending)
+        self.options = serve.Options(port=self.port, max_pending=max_pending, max_idle=max_idle)
+        self.version = 0
         self.script, self.contexts, self.notices, self.logged = deque(), [], [], {}
         serve.graftwork_setup(self.options, SETTINGS | settings, self.encoder, self.notices.append)
         self.loop, self.slots = asyncio.new_event_loop(), []
@@ -122,7 +134,7 @@ class Endpoint(Agent):
             context_ids=context_ids,
             sampled_ids=ids[:max_tokens],
             logprobs=[-n for n in range(len(ids))][:max_tokens],
-            policy_version=0,
+            policy_version=self.version,
             finish_reason="stop" if len(ids) <= max_tokens else "length",
         )
 

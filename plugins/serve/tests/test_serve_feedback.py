@@ -1,6 +1,7 @@
 """How episodes become groups, and how the agent is paced."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import openai
 import pytest
@@ -57,16 +58,42 @@ def test_bad_feedback_is_refused_and_changes_nothing(endpoint):
     assert [rollout.rewards["feedback"] for rollout in served.slots[0].result()] == [1, None]
 
 
-def test_completions_without_feedback_or_a_group_expire_and_are_counted(endpoint, capsys):
-    served = endpoint(num_generations=2, max_pending=3)
+def test_completions_without_feedback_expire_first_and_are_counted(endpoint, capsys):
+    served = endpoint(num_generations=2, max_pending=4)
     served.reward("t", [served.ask().id, served.ask().id], 9)
     ids = [served.ask().id for _ in range(4)]
     assert refusal(served.reward, "t", ids[:1], 1) == (410, "completion_expired")
-    assert served.reward("t", [ids[1]], 1) == {"missing": 1}
-    served.reward("t", [ids[2]], 2)
-    assert [rollout.rewards["feedback"] for rollout in served.slots[0].result()] == [1, 2]
-    assert served.logged == {"serve/expired": 3, "serve/pending": 1}
+    assert served.reward("t", [ids[2]], 1) == {"missing": 0}
+    assert [rollout.rewards["feedback"] for rollout in served.slots[0].result()] == [9, 1]
+    assert served.logged == {"serve/expired": 2, "serve/pending": 1}
     assert capsys.readouterr().err.count("expire untrained") == 1
+
+
+def test_groups_that_never_fill_make_room_for_those_that_do(endpoint):
+    served = endpoint(num_generations=2, max_pending=4, slots=4)
+    for task in ["a", "b", "c", "d", *"eeffgghh"]:
+        served.reward(task, [served.ask().id], 1)
+    assert [slot.result()[0].info["task"] for slot in served.slots] == list("efgh")
+
+
+@pytest.mark.parametrize("turns", [3, 4])
+def test_a_run_whose_groups_cannot_fit_fails_with_the_remedy(endpoint, turns):
+    served = endpoint(num_generations=4, max_pending=10)
+
+    def play():
+        for _ in range(12):
+            with suppress(openai.APIStatusError):
+                served.reward("t", [served.ask().id for _ in range(turns)], 1)
+            if served.slots[0].done():
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(play)
+        try:
+            with pytest.raises(gw.TrainingError, match=r"max_pending is 10.\nRaise it"):
+                served.slots[0].result(60)
+        finally:
+            serve.graftwork_teardown(served.options)
 
 
 def test_calls_wait_until_the_finished_groups_have_been_taken(endpoint):

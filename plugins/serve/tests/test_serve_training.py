@@ -72,9 +72,27 @@ def test_the_sampled_ids_are_trained_at_the_runs_temperature(serve, tmp_path):
 def test_many_episodes_at_once_are_trained_within_the_staleness_bound(serve):
     with playing(two_turns, workers=12) as (port, endings):
         run = serve(port, max_steps=4, max_staleness=1, sampler_rows=4)
-    assert max(line["staleness/max"] for line in run.metrics) == 1
+    assert max(line["staleness/max"] for line in run.metrics) <= 1
     assert max(line["serve/pending"] for line in run.metrics) <= 2 * (12 + 2)
     assert "run_ended" in {error.code for error in endings}
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_staleness": 1}, pytest.param({"mode": "async"}, marks=pytest.mark.apart)]
+)
+def test_a_crowd_of_agents_is_paused_and_loses_no_group(serve, options):
+    def episode(agent, worker):
+        messages, ids = [user(f"Hi {worker // 4}")], []
+        for _ in range(3):
+            reply = agent.ask(*messages)
+            ids.append(reply.id)
+            messages += [reply.choices[0].message, user("More")]
+        agent.reward(worker // 4, ids, worker % 4)
+
+    with playing(episode, workers=48) as (port, _):
+        run = serve(port, max_steps=5, num_generations=4, **options)
+    assert max(line["staleness/max"] for line in run.metrics) == 1
+    assert not any(line.get("groups/removed_by/max_staleness") for line in run.metrics)
 
 
 def test_the_model_learns_through_the_endpoint(serve):

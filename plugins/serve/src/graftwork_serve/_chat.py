@@ -46,6 +46,8 @@ class Prompt:
     ids: Ids
     origin: int
     """Numbers the conversations in the order that they began."""
+    is_new: bool
+    """Whether it continues no reply that is known."""
 
 
 @attrs.define(eq=False)
@@ -99,6 +101,7 @@ class Chat:
             messages = [{"role": "system", "content": self._system}, *messages]
         self._check(messages, tools)
         ids, origin = self._render(messages, tools), next(self._origins)
+        fresh = origin
         for index, digest in reversed(list(enumerate(_digests(messages, tools)))):
             if same := self._known.get(digest):
                 # Replies of one text may differ in their ids. Each is continued once, if it can be.
@@ -108,7 +111,7 @@ class Chat:
                 break
         if len(ids) >= (self._encoder.max_length or len(ids) + 1):
             raise self._too_long(len(ids))
-        return Prompt(messages, tools, ids, origin)
+        return Prompt(messages, tools, ids, origin, is_new=origin == fresh)
 
     def reply(self, prompt: Prompt, turn: gw.Turn, stops: list[str], *, may_call: bool) -> Reply:
         replies = self._replies or Replies(self._encoder, None)

@@ -3,12 +3,12 @@
 Each open `graftwork_rollout` is a slot, and the oldest leads. It takes a finished group if there is
 one, and samples waiting calls only if there is none. So an agent cannot run ahead of the trainer
 by more than the episodes that it has under way, and none is held up while the trainer needs it.
+Under a bound on staleness, `Pace` limits how many those are.
 """
 
 import asyncio
 import heapq
 import threading
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -17,6 +17,8 @@ from functools import partial
 import attrs
 
 import graftwork as gw
+from graftwork_serve._chat import Prompt
+from graftwork_serve._pace import Pace
 from graftwork_serve._requests import RefusedError
 
 
@@ -39,23 +41,24 @@ class _Slot:
 
 
 class Exchange:
-    def __init__(self, *, max_waiting: int, max_sampling: int) -> None:
+    def __init__(self, pace: Pace, *, max_waiting: int, max_sampling: int) -> None:
+        self._pace = pace
+        self._failure: str | None = None
         self._max_waiting, self._max_sampling = max_waiting, max_sampling
         self._lock, self._has_ended = threading.Lock(), False
-        self._waiting: dict[_Call, None] = {}
+        self._waiting: dict[_Call, bool] = {}
+        """Whether each is held, as the start of a conversation that has no place yet."""
         self._sampling: set[_Call] = set()
-        self._groups: deque[list[gw.Rollout]] = deque()
+        self._groups: list[list[gw.Rollout]] = []
         self._slots: dict[int, _Slot] = {}
 
     def check_open(self) -> None:
         if self._has_ended:
             raise _ended()
 
-    async def sample(
-        self, context: tuple[int, ...], max_tokens: int, origin: int, count: int
-    ) -> list[gw.Turn]:
+    async def sample(self, prompt: Prompt, max_tokens: int, count: int) -> list[gw.Turn]:
         """From the server. It waits as long as the trainer wants no group."""
-        calls = [_Call(context, max_tokens, origin) for _ in range(count)]
+        calls = [_Call(prompt.ids, max_tokens, prompt.origin) for _ in range(count)]
         with self._lock:
             self.check_open()
             if len(self._waiting) + count > self._max_waiting:
@@ -65,7 +68,7 @@ class Exchange:
                     f"At most {self._max_waiting} completions may wait to be sampled. Ask for "
                     "fewer at once, or raise serve.max_pending.",
                 )
-            self._waiting |= dict.fromkeys(calls)
+            self._waiting |= dict.fromkeys(calls, prompt.is_new)
             self._wake()
         try:
             return await asyncio.gather(*(asyncio.wrap_future(call.answer) for call in calls))
@@ -74,9 +77,18 @@ class Exchange:
                 for call in calls:
                     self._waiting.pop(call, None)
 
-    def deliver(self, group: list[gw.Rollout]) -> None:
+    def rewarded(self, prompts: list[Prompt], group: list[gw.Rollout], *, is_full: bool) -> None:
+        """`prompts` are of an episode that has ended, and `group` is its task's so far."""
+        conversations = len({prompt.origin for prompt in prompts if prompt.is_new})
         with self._lock:
-            self._groups.append(group)
+            self._pace.rewarded(prompts[0].origin, conversations, group)
+            if is_full:
+                self._groups.append(group)
+            self._wake()
+
+    def fail(self, message: str) -> None:
+        with self._lock:
+            self._failure = message
             self._wake()
 
     def close(self) -> None:
@@ -105,7 +117,9 @@ class Exchange:
                 for call in calls:
                     samples.add(sample := asyncio.create_task(self._answer(call, policy)))
                     sample.add_done_callback(lambda _: woken.set())
-                await woken.wait()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._pace.poll):
+                        await woken.wait()
                 for sample in [sample for sample in samples if sample.done()]:
                     samples.remove(sample)
                     sample.result()  # a sampler's failure is the run's
@@ -121,23 +135,35 @@ class Exchange:
         with self._lock:
             if number != min(self._slots):
                 return None, []
-            if self._groups:
+            if self._failure:
+                raise gw.TrainingError(self._failure)
+            self._pace.forget_silent({call.origin for call in (*self._waiting, *self._sampling)})
+            if (index := self._pace.next_group(self._groups)) is not None:
                 del self._slots[number]
                 self._wake()
-                return self._groups.popleft(), []
+                return self._groups.pop(index), []
             # Older conversations first: they end sooner, and so with fresher turns.
             room = self._max_sampling - len(self._sampling)
-            calls = heapq.nsmallest(room, self._waiting, key=lambda call: call.origin)
+            calls = heapq.nsmallest(room, self._admitted(), key=lambda call: call.origin)
             for call in calls:
                 del self._waiting[call]
             self._sampling.update(calls)
             return None, calls
+
+    def _admitted(self) -> list[_Call]:
+        """The choices of one request get their places together, since none returns alone."""
+        wanted, last = len(self._slots) - len(self._groups), None
+        for call in [call for call, is_held in self._waiting.items() if is_held]:
+            if self._pace.admits(call.origin, call.context, wanted, must=call.origin == last):
+                self._waiting[call], last = False, call.origin
+        return [call for call, is_held in self._waiting.items() if not is_held]
 
     async def _answer(self, call: _Call, policy: gw.Policy) -> None:
         """If this fails, so does the run, and `close` answers the call."""
         turn = await policy.sample(call.context, max_tokens=call.max_tokens)
         with self._lock, suppress(InvalidStateError):  # the agent has given up
             self._sampling.remove(call)
+            self._pace.answered(call.origin, turn)
             self._wake()
             call.answer.set_result(turn)
 

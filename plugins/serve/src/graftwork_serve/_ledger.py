@@ -3,6 +3,7 @@
 import secrets
 import sys
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -41,8 +42,11 @@ def _rollout(completions: list[_Completion], feedback: Feedback) -> gw.Rollout:
 class Ledger:
     """Only the server's thread changes it."""
 
-    def __init__(self, group_size: int, capacity: int) -> None:
-        self._group_size, self._capacity = group_size, capacity
+    def __init__(self, group_size: int, capacity: int, fail: Callable[[str], None]) -> None:
+        self._group_size, self._capacity, self._fail = group_size, capacity, fail
+        self._unrewarded: OrderedDict[str, None] = OrderedDict()
+        self._wasted: set[str] = set()
+        """Those that had feedback and expired, in either order, since a group was last full."""
         self._held: OrderedDict[str, _Completion] = OrderedDict()
         self._tasks: dict[str, list[_Episode]] = {}
         self._gone: OrderedDict[str, bool] = OrderedDict()
@@ -57,13 +61,20 @@ class Ledger:
         """Returns the response's id. Of several choices, each is ID:INDEX."""
         name = f"chatcmpl-{secrets.token_hex(12)}"
         for index, reply in enumerate(replies):
-            self._held[f"{name}:{index}" if len(replies) > 1 else name] = _Completion(prompt, reply)
+            own = f"{name}:{index}" if len(replies) > 1 else name
+            self._held[own], self._unrewarded[own] = _Completion(prompt, reply), None
         while len(self._held) > self._capacity:
-            self._expire(*next(iter(self._held.items())))
+            # Groups that will never be full must leave some room for episodes that are under way.
+            if len(self._unrewarded) > self._capacity / 4:
+                self._expire(next(iter(self._unrewarded)))
+            else:
+                self._expire(next(own for own in self._held if own not in self._unrewarded))
         return name
 
-    def reward(self, feedback: Feedback) -> list[gw.Rollout]:
-        """Returns the task's group so far, and lets go of a full one. A refusal changes nothing."""
+    def reward(self, feedback: Feedback) -> tuple[list[Prompt], list[gw.Rollout]]:
+        """Returns the episode's prompts and the task's group so far, and lets go of a full one."""
+        if any(self._gone.get(name) is False for name in feedback.completion_ids):
+            self._waste([n for n in feedback.completion_ids if n in self._gone or n in self._held])
         ids = [self._resolve(name) for name in feedback.completion_ids]
         if len(set(ids)) < len(ids):
             message = "An id is named twice. Name each completion once."
@@ -73,14 +84,26 @@ class Ledger:
             raise RefusedError(400, "invalid_value", message, "reward")
         completions = [self._held[name] for name in ids]
         episode = _Episode(feedback.task, ids, _rollout(completions, feedback))
-        for completion in completions:
+        for name, completion in zip(ids, completions, strict=True):
             completion.episode = episode
+            del self._unrewarded[name]
         episodes = self._tasks.setdefault(feedback.task, [])
         episodes.append(episode)
         if len(episodes) == self._group_size:
             for own in self._tasks.pop(feedback.task):
                 self._release(own.ids, rewarded=True)
-        return [own.rollout for own in episodes]
+            self._wasted.clear()
+        return [own.prompt for own in completions], [own.rollout for own in episodes]
+
+    def _waste(self, ids: list[str]) -> None:
+        self._wasted.update(ids)
+        if len(self._wasted) > self._capacity:
+            self._fail(
+                f"Rewarded episodes keep expiring before their group is full: {len(self._wasted)} "
+                f"completions have, and serve.max_pending is {self._capacity}.\nRaise it above the "
+                f"completions of all unfinished groups, and send feedback for {self._group_size} "
+                "episodes under each task's name."
+            )
 
     def _resolve(self, given: str) -> str:
         def refuse(status: int, code: str, problem: str) -> RefusedError:
@@ -101,18 +124,19 @@ class Ledger:
         problem = "is not a completion that is kept here. Ids do not outlast a restart."
         raise refuse(404, "unknown_completion", problem)
 
-    def _expire(self, name: str, completion: _Completion) -> None:
+    def _expire(self, name: str) -> None:
         if not self.expired:  # not a notice, which an explorer sends only with a group
             print(
                 f"More than {self._capacity} completions wait for feedback or for the rest of "
-                "their group, so the oldest expire untrained; `serve/expired` counts them.\nSend "
+                "their group, so some expire untrained; `serve/expired` counts them.\nSend "
                 f"feedback for {self._group_size} episodes of each task, or raise "
                 "serve.max_pending.",
                 file=sys.stderr,
             )
         ids = [name]
-        if episode := completion.episode:
+        if episode := self._held[name].episode:
             ids = episode.ids
+            self._waste(ids)
             self._tasks[episode.task].remove(episode)
             if not self._tasks[episode.task]:
                 del self._tasks[episode.task]
@@ -122,6 +146,7 @@ class Ledger:
     def _release(self, ids: list[str], *, rewarded: bool) -> None:
         for name in ids:
             del self._held[name]
+            self._unrewarded.pop(name, None)
             self._gone[name] = rewarded
         while len(self._gone) > 16 * self._capacity:
             self._gone.popitem(last=False)

@@ -27,7 +27,10 @@ class Options:
     """The port to listen on; 0 takes a free one."""
     max_pending: int = attrs.field(default=4096, validator=ge(1), eq=False)
     """The most completions that are kept while they wait for feedback or for the rest of their
-    group; the oldest then expire. As many may wait to be sampled."""
+    group; some then expire. As many may wait to be sampled."""
+    max_idle: float = attrs.field(default=30.0, validator=[ge(0), le(86_400)], eq=False)
+    """Under a bound on staleness, new conversations wait for those that are open, until these have
+    been silent for so many seconds. With 0, none waits for another."""
 
     def token(self) -> str:
         """The bearer token, which may be empty only on loopback."""

@@ -22,6 +22,7 @@ from graftwork_serve._exchange import Exchange
 from graftwork_serve._guards import admit, body_of
 from graftwork_serve._ledger import Ledger
 from graftwork_serve._options import Options
+from graftwork_serve._pace import Pace
 from graftwork_serve._requests import ChatRequest, Feedback, RefusedError
 
 T = TypeVar("T")
@@ -74,8 +75,9 @@ class Server:
         capacity = options.max_pending
         # A copy, because a tokenizer cannot be used by two threads at once.
         self._chat = Chat(copy.deepcopy(encoder), settings, capacity, notify)
-        self.ledger = Ledger(settings["num_generations"], capacity)
-        self.exchange = Exchange(max_waiting=capacity, max_sampling=settings["sampler_rows"])
+        pace = Pace(settings, options.max_idle, notify)
+        self.exchange = Exchange(pace, max_waiting=capacity, max_sampling=settings["sampler_rows"])
+        self.ledger = Ledger(settings["num_generations"], capacity, self.exchange.fail)
         routes = [
             Route("/v1/chat/completions", self._complete, methods=["POST"]),
             Route("/v1/feedback", self._feedback, methods=["POST"]),
@@ -120,7 +122,7 @@ class Server:
         self._tell_overrides(asked)
         own = self._settings["max_completion_length"]
         limit = min(own, asked.max_tokens or own, asked.max_completion_tokens or own)
-        sampling = self.exchange.sample(prompt.ids, limit, prompt.origin, asked.n)
+        sampling = self.exchange.sample(prompt, limit, asked.n)
         replies = [
             self._chat.reply(prompt, turn, asked.stop, may_call=asked.tool_choice == "auto")
             for turn in await _while_connected(request, sampling)
@@ -143,7 +145,7 @@ class Server:
         admit(request, self._token)
         feedback = Feedback.read(await body_of(request))
         self.exchange.check_open()
-        group = self.ledger.reward(feedback)
-        if not (missing := self._settings["num_generations"] - len(group)):
-            self.exchange.deliver(group)
+        prompts, group = self.ledger.reward(feedback)
+        missing = self._settings["num_generations"] - len(group)
+        self.exchange.rewarded(prompts, group, is_full=not missing)
         return JSONResponse({"missing": missing})

@@ -1,0 +1,94 @@
+"""Under a bound on staleness, new conversations wait for those that are open."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from serving import until, user
+
+import graftwork_serve as serve
+
+
+@pytest.fixture
+def paced(endpoint):
+    """Gives an endpoint, and a function that makes a call and returns once it has been held."""
+    pool, started = ThreadPoolExecutor(4), []
+
+    def start(**options):
+        usual = {"mode": "async", "max_staleness": 1, "num_generations": 2}
+        started.append(served := endpoint(**usual | options))
+        exchange = serve._SERVERS[id(served.options)].exchange
+
+        def held(text):
+            before, call = len(exchange._waiting), pool.submit(served.ask, user(text))
+            until(lambda: len(exchange._waiting) > before or call.done())
+            return call
+
+        return served, held
+
+    yield start
+    for served in started:
+        serve.graftwork_teardown(served.options)
+    pool.shutdown()
+
+
+def play(served, task, text=None):
+    return served.reward(task, [served.ask(user(text or task), timeout=60).id], 1)
+
+
+def test_another_task_is_held_while_later_turns_and_the_same_task_go_on(paced):
+    served, held = paced()
+    first = served.ask(user("a"))
+    other = held("b")
+    more = served.ask(user("a"), first.choices[0].message, user("More"))
+    served.reward("a", [first.id, more.id], 1)
+    play(served, "a")
+    served.slots[0].result(60)
+    assert len(served.contexts) == 3
+    served.open_slot()
+    assert other.result(60).choices
+
+
+def test_a_full_group_does_not_overtake_an_older_one(paced):
+    served, _ = paced(num_generations=1, slots=2)
+    slow = served.ask(user("old"))
+    served.version = 1
+    play(served, "new")
+    served.reward("old", [slow.id], 1)
+    assert [slot.result(60)[0].info["task"] for slot in served.slots] == ["old", "new"]
+
+
+def test_an_abandoned_conversation_gives_up_its_place(paced):
+    served, _ = paced(max_idle=0.2)
+    served.ask(user("abandoned"))
+    served.version = 1
+    play(served, "a")
+    play(served, "a")
+    assert served.slots[0].result(60)[0].info["task"] == "a"
+    assert "serve.max_idle" in served.notices[0]
+
+
+def test_tasks_that_open_alike_do_not_wait_for_episodes_that_are_held(paced):
+    served, held = paced()
+    one, two = served.ask().id, served.ask().id
+    third = held("Hi")
+    served.reward("a", [one], 1)
+    served.reward("b", [two], 1)
+    assert served.reward("a", [third.result(60).id], 1) == {"missing": 0}
+
+
+def test_episodes_that_open_differently_share_a_place(paced):
+    served, _ = paced(slots=2)
+    for task, text in zip("aabb", "wxyz", strict=True):
+        play(served, task, text)
+    assert [slot.result(60)[0].info["task"] for slot in served.slots] == ["a", "b"]
+
+
+def test_the_choices_of_one_call_are_let_in_together(paced):
+    assert len(paced()[0].ask(n=5, timeout=60).choices) == 5
+
+
+def test_episodes_of_several_conversations_end_the_holding(paced):
+    served, _ = paced(slots=2)
+    served.reward("t", [served.ask(user(text)).id for text in "ab"], 1)
+    assert all(served.ask(user(text), timeout=60).choices for text in "cde")
+    assert "several conversations" in served.notices[0]
