@@ -78,6 +78,15 @@ def test_a_reward_follows_an_edited_turn(lines_of, tmp_path):
     assert found["turn_rewards"] == rollout["turn_rewards"]
 
 
+@pytest.mark.parametrize("key", ["reward", "rewards", "turn_rewards"])
+def test_an_absent_key_is_unchanged(key, lines_of, tmp_path, tmp_path_factory):
+    lines = lines_of("agents")
+    del lines[0]["rollouts"][0][key]
+    new, report = imported(lines, tmp_path)
+    assert "no rollout was edited" in report
+    assert outcomes(new) == outcomes(made("agents", tmp_path_factory)[0])
+
+
 def test_rollouts_and_lines_can_be_added_deleted_and_reordered(lines_of, tmp_path):
     mixed, equal, _, plain = lines_of("operated")
     _, mid, top = mixed["rollouts"]

@@ -8,10 +8,10 @@ from itertools import islice
 from pathlib import Path
 
 import graftwork as gw
-from graftwork_buffer._facts import facts_of, matches
+from graftwork_buffer._facts import Facts, Surroundings, facts_of, matches
 from graftwork_buffer._source import Source
 from graftwork_buffer._story import tell_group, tell_list, tell_rollout
-from graftwork_buffer._text import harmless, json_line, listed
+from graftwork_buffer._text import finite, harmless, json_line, listed
 
 LISTED = 100
 _SOURCE = "a run's folder, a SQLite file or a database's URL"
@@ -24,15 +24,19 @@ def _show(lines: Iterable[str]) -> None:
         print(harmless(line).encode(encoding, "backslashreplace").decode(encoding))
 
 
+def _json(group: Facts) -> str:
+    return json_line(finite(group))
+
+
 def _one(source: Source, key: str, *, as_json: bool) -> Iterable[str]:
     if not (match := re.fullmatch(r"([0-9]{1,18})(\.[0-9]+)?", key)):
         raise gw.OptionError(f'"{key:.40}" is no ID. Give a task, as 12, or a rollout, as 12.3.')
     entry = next(source.entries([int(match[1])]), None)
     if entry is None:
         raise gw.OptionError(f"{source.name} has no task {match[1]}. Leave the ID out for a list.")
-    group = facts_of(entry, source)
+    group = Surroundings(source).around(facts_of(entry, source))
     if not match[2]:
-        return [json_line(group)] if as_json else tell_group(group)
+        return [_json(group)] if as_json else tell_group(group)
     rollouts = {rollout["id"]: rollout for rollout in group["rollouts"]}
     if key not in rollouts:
         raise gw.OptionError(
@@ -40,7 +44,7 @@ def _one(source: Source, key: str, *, as_json: bool) -> Iterable[str]:
             f"Give {match[1]} for the whole task."
         )
     if as_json:
-        return [json_line(group | {"rollouts": [rollouts[key]]})]
+        return [_json(group | {"rollouts": [rollouts[key]]})]
     return tell_rollout(group, rollouts[key])
 
 
@@ -48,7 +52,7 @@ def _many(source: Source, arguments: argparse.Namespace) -> Iterator[str]:
     filters = {name: getattr(arguments, name) for name in ("step", "dropped", "search")}
     found = matches(source, **filters, newest_first=not arguments.json)
     if arguments.json:
-        yield from map(json_line, found)
+        yield from map(_json, map(Surroundings(source).around, found))
         return
     state = "finished" if source.finished else "not finished"
     saved = f"saved at step {source.committed}" if source.committed else "no checkpoint yet"

@@ -3,7 +3,8 @@
 import json
 import statistics
 from collections.abc import Iterable, Iterator, Mapping
-from math import isclose
+from functools import cached_property
+from math import isclose, isfinite
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,21 +12,26 @@ import sqlalchemy as sa
 import graftwork as gw
 from graftwork_buffer._codec import unpack_outcome
 from graftwork_buffer._corrections import CORRECTED, is_unencoded, weighted_sum
-from graftwork_buffer._source import Entry, Source
+from graftwork_buffer._source import Entry, Source, prompt_of
 from graftwork_buffer._tables import events, orders, tasks, uses
 from graftwork_buffer._text import text_of
 
 Facts = dict[str, Any]
+_LOST = ("dropped", "left out", "masked")
+
+
+def _moments(rewards: list[float | None]) -> Facts:
+    known = [reward for reward in rewards if reward is not None and isfinite(reward)]
+    return {
+        "count": len(known),
+        "mean": statistics.fmean(known) if known else None,
+        "deviation": statistics.stdev(known) if len(known) > 1 else None,
+    }
 
 
 def _spread(rollouts: Iterable[gw.Rollout]) -> Facts:
     rewards = [rollout.reward for rollout in rollouts]
-    known = [reward for reward in rewards if reward is not None]
-    return {
-        "values": rewards,
-        "mean": statistics.fmean(known) if known else None,
-        "deviation": statistics.stdev(known) if len(known) > 1 else None,
-    }
+    return {"values": rewards, **_moments(rewards)}
 
 
 def _history(entry: Entry) -> tuple[list[Facts], list[Facts]]:
@@ -41,6 +47,19 @@ def _history(entry: Entry) -> tuple[list[Facts], list[Facts]]:
     return operators, batches
 
 
+def _is_masked(sequences: list[Facts]) -> bool:
+    """An algorithm gives the extra `kept` as false to what its loss leaves out."""
+    flags = [sequence["extras"].get("kept", True) for sequence in sequences]
+    return bool(flags) and not any(own["max"] if isinstance(own, dict) else own for own in flags)
+
+
+def _too_stale(step: int, rollouts: list[Facts], source: Source) -> Facts:
+    version = min(own["policy_version"] for own in rollouts if own["policy_version"] is not None)
+    options, bound = source.options, source.max_staleness
+    span = options["steps_per_generation"] * options["num_iterations"]
+    return {"version": version, "age": step - 1 - version, "bound": bound, "round": span}
+
+
 def _rollout(rollout: gw.Rollout, group: Facts, weights: Mapping[str, float]) -> Facts:
     key, total = rollout.id, weighted_sum(rollout.rewards, weights)
     rest = 0.0 if rollout.reward is None else rollout.reward - (total or 0.0)
@@ -49,12 +68,15 @@ def _rollout(rollout: gw.Rollout, group: Facts, weights: Mapping[str, float]) ->
     batches = [batch for batch in group["batches"] if key in batch["rollouts"]]
     # A sequence that does not name its rollout may have been made from this one.
     kept = [batch for batch in batches if batch["rollouts"][key] or batch["untraced"]]
-    steps = [step for batch in kept for step in batch["steps"]]
+    trained = [batch for batch in kept if not _is_masked(batch["rollouts"][key])]
+    steps = [step for batch in trained for step in batch["steps"]]
     fate, dropper = group["fate"], remover or group["dropped_by"]
     if dropper:
         fate = "dropped"
     elif batches and not any(batch["rollouts"][key] for batch in batches):
         fate = "untraced" if kept else "left out"
+    elif kept and not trained:
+        fate = "masked"
     elif group["batches"] and not batches:
         fate = "untraced"
     versions = [turn.policy_version for turn in rollout.turns if turn.policy_version is not None]
@@ -63,6 +85,7 @@ def _rollout(rollout: gw.Rollout, group: Facts, weights: Mapping[str, float]) ->
         "id": key,
         "fate": fate,
         "dropped_by": dropper,
+        "prompt": rollout.info.get("prompt", group["prompt"]),
         "completion": rollout.completion,
         "corrected": rollout.info.get(CORRECTED, []),
         "tokens": None if is_unencoded(rollout) else len(rollout.sampled_ids),
@@ -77,7 +100,7 @@ def _rollout(rollout: gw.Rollout, group: Facts, weights: Mapping[str, float]) ->
         "rest": 0.0 if isclose(rest, 0, abs_tol=1e-9) else rest,
         "turn_rewards": [turn.reward for turn in rollout.turns],
         "reward": rollout.reward,
-        "info": {name: value for name, value in rollout.info.items() if name != CORRECTED},
+        "info": {n: value for n, value in rollout.info.items() if n not in (CORRECTED, "prompt")},
         "collated": [
             {"steps": batch["steps"], "sequences": batch["rollouts"][key]} for batch in batches
         ],
@@ -96,7 +119,7 @@ def facts_of(entry: Entry, source: Source) -> Facts:
         "dropped_by": dropper,
         "failure": outcome.failure,
         "place": row.place,
-        "prompt": row.columns.get("prompt"),
+        "prompt": prompt_of(outcome),
         "columns": {name: value for name, value in row.columns.items() if name != "prompt"},
         "rewards": _spread(outcome.rollouts),
         "operators": operators,
@@ -109,11 +132,50 @@ def facts_of(entry: Entry, source: Source) -> Facts:
     group["rollouts"] = [_rollout(rollout, group, weights) for rollout in outcome.rollouts]
     for batch in batches:  # each rollout now has its own part
         del batch["rollouts"]
+    fates = {own["fate"] for own in group["rollouts"]}
+    if "masked" in fates and fates <= set(_LOST):
+        group |= {"fate": "masked", "steps": [], "consumed": False}
+    if dropper == "max_staleness":
+        drop = next(own for own in operators if own.get("dropped"))
+        drop["staleness"] = _too_stale(drop["step"], group["rollouts"], source)
     return group
 
 
+class Surroundings:
+    """What a group's advantages depend on besides the group: its batches, and the options."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._batches: dict[int, Facts] = {}
+
+    @cached_property
+    def _options(self) -> Facts:
+        given = self._source.given()
+        options = self._source.options if given is None else given
+        return {"options": options, "options_are_given": given is not None}
+
+    def _batch(self, step: int) -> Facts:
+        if step not in self._batches:
+            used = tasks.c.number.in_(sa.select(uses.c.task).where(uses.c.step == step))
+            rewards = [
+                reward
+                for entry in self._source.entries(self._source.numbers(used))
+                for batch in _history(entry)[1]
+                if step in batch["steps"]
+                for reward in batch["rewards"]["values"]
+            ]
+            self._batches[step] = _moments(rewards)
+        return self._batches[step]
+
+    def around(self, group: Facts) -> Facts:
+        batches = [
+            batch | {"batch_rewards": self._batch(batch["steps"][0])} for batch in group["batches"]
+        ]
+        return group | {"batches": batches} | self._options
+
+
 def lost(group: Facts) -> list[Facts]:
-    return [own for own in group["rollouts"] if own["fate"] in ("dropped", "left out")]
+    return [own for own in group["rollouts"] if own["fate"] in _LOST]
 
 
 def _of_step(step: int) -> sa.ColumnElement[bool]:
@@ -130,7 +192,8 @@ def _of_step(step: int) -> sa.ColumnElement[bool]:
 
 def _mentions(group: Facts, text: str) -> bool:
     values = [group["place"], group["prompt"], group["failure"], *group["columns"].values()]
-    values += [rollout["completion"] for rollout in group["rollouts"]]
+    for rollout in group["rollouts"]:
+        values += [rollout["prompt"], rollout["completion"], *rollout["info"].values()]
     return any(text.casefold() in text_of(v).casefold() for v in values if v is not None)
 
 

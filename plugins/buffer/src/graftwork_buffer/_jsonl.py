@@ -86,7 +86,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
                         f"{path}, line {number}: it is longer than the limit of "
                         f"{MAX_CHARACTERS:,} characters.\nKeep one group on each line."
                     )
-                if text := text.lstrip("\ufeff").strip():  # files may have been joined
+                if text := text.lstrip("\ufeff").strip():  # parts may have been joined
                     yield number, text
     except UnicodeError as error:
         raise gw.DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error

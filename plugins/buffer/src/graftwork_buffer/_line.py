@@ -9,73 +9,18 @@ import json
 from itertools import count
 from math import isnan, nan
 from os.path import commonprefix
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import attrs
 import pydantic
-from pydantic import Field, FiniteFloat
 
 import graftwork as gw
 from graftwork_buffer._corrections import CORRECTED, Rewards, answer_of, settled
-from graftwork_buffer._source import Sampling
+from graftwork_buffer._schema import GivenRollout, Line, Original, Recorded, RecordedTurn
+from graftwork_buffer._source import Sampling, prompt_of
 
 FORMAT_VERSION = 1
 _UNDO = "Undo that, or delete the line."
-
-
-class _Strict(pydantic.BaseModel, extra="forbid"):
-    pass
-
-
-class _Turn(_Strict):
-    policy_version: int | None = None
-    finish_reason: Literal["stop", "length"]
-    shared: int
-    """How much of the prompt, or of the turn before, its context begins with."""
-    context_ids: list[int]
-    sampled_ids: list[int]
-    logprobs: list[float | None]
-    full_logprobs: list[float | None] | None = None
-
-
-class _Original(_Strict):
-    text: str
-    """A digest of the completion."""
-    total: float | None = None
-    named: dict[str, float | None]
-    parts: list[float | None]
-    turns: list[_Turn]
-
-
-class _Recorded(_Strict):
-    sampling: dict[str, Any]
-    row: str
-    """A digest of the prompt and the columns."""
-    index: int
-    is_chat: bool
-    prompt_ids: list[int]
-    originals: dict[str, _Original]
-
-
-class _Rollout(_Strict):
-    id: str | None = None
-    completion: Any
-    reward: FiniteFloat | None = None
-    rewards: dict[str, FiniteFloat | None] = {}
-    turn_rewards: list[FiniteFloat | None] | None = None
-    info: dict[str, Any] = {}
-
-
-class _Line(_Strict):
-    format_version: int
-    task: Annotated[int, Field(ge=0, lt=2**63)]
-    prompt: Any = None
-    rollouts: list[_Rollout]
-    failure: str | None = None
-    place: str = ""
-    columns: dict[str, Any] = {}
-    checksum: str
-    recorded: _Recorded
 
 
 def _digest(value: Any) -> str:
@@ -96,12 +41,12 @@ def _nans(values: list[float | None]) -> list[float]:
     return [nan if value is None else value for value in values]
 
 
-def _original(rollout: gw.Rollout, before: tuple[int, ...]) -> _Original:
+def _original(rollout: gw.Rollout, before: tuple[int, ...]) -> Original:
     turns = []
     for turn in rollout.turns:
         shared, full = len(commonprefix([before, turn.context_ids])), turn.full_logprobs
         turns.append(
-            _Turn(
+            RecordedTurn(
                 policy_version=turn.policy_version,
                 finish_reason=turn.finish_reason,
                 shared=shared,
@@ -112,8 +57,9 @@ def _original(rollout: gw.Rollout, before: tuple[int, ...]) -> _Original:
             )
         )
         before = turn.context_ids + turn.sampled_ids
-    return _Original(
+    return Original(
         text=_digest(rollout.completion),
+        prompt=_digest(rollout.info.get("prompt")),
         total=rollout.reward,
         named=dict(rollout.rewards),
         parts=[turn.reward for turn in rollout.turns],
@@ -121,7 +67,7 @@ def _original(rollout: gw.Rollout, before: tuple[int, ...]) -> _Original:
     )
 
 
-def _turns(original: _Original, before: tuple[int, ...]) -> list[gw.Turn]:
+def _turns(original: Original, before: tuple[int, ...]) -> list[gw.Turn]:
     turns = []
     for turn in original.turns:
         context, full = (*before[: turn.shared], *turn.context_ids), turn.full_logprobs
@@ -153,11 +99,13 @@ def _readable(rollout: gw.Rollout) -> dict[str, Any]:
 
 def to_line(outcome: gw.Outcome, sampling: Sampling) -> dict[str, Any]:
     task, columns = outcome.task, dict(outcome.task.row.columns)
-    prompt, ids = columns.pop("prompt", None), task.prompt_ids if task.row.sequences else ()
+    prompt, ids = prompt_of(outcome), task.prompt_ids if task.row.sequences else ()
+    stand_in = {"prompt": columns.pop("prompt")} if "prompt" in columns else {}
     texts = [rollout.completion for rollout in outcome.rollouts] or [prompt]
-    recorded = _Recorded(
+    recorded = Recorded(
         sampling=attrs.asdict(sampling),
         row=_digest([prompt, columns]),
+        stand_in=stand_in if any("prompt" in own.info for own in outcome.rollouts) else None,
         index=task.index,
         is_chat=any(isinstance(text, list) for text in texts),
         prompt_ids=list(ids),
@@ -176,7 +124,7 @@ def to_line(outcome: gw.Outcome, sampling: Sampling) -> dict[str, Any]:
     }
 
 
-def _parsed(value: Any) -> _Line:
+def _parsed(value: Any) -> Line:
     if not isinstance(value, dict) or "format_version" not in value:
         raise gw.DataError(
             'this is not a group: it has no "format_version".\n'
@@ -188,7 +136,7 @@ def _parsed(value: Any) -> _Line:
             f"{FORMAT_VERSION}.\nUpgrade graftwork-buffer."
         )
     try:
-        line = _Line.model_validate(value)
+        line = Line.model_validate(value)
     except pydantic.ValidationError as error:
         first = min(error.errors(), key=lambda own: own["type"] != "extra_forbidden")
         path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])[1:]
@@ -217,7 +165,7 @@ def _blank(context: tuple[int, ...]) -> gw.Turn:
     )
 
 
-def _shared_context(recorded: _Recorded) -> tuple[int, ...]:
+def _shared_context(recorded: Recorded) -> tuple[int, ...]:
     ids = tuple(recorded.prompt_ids)
     contexts = {_turns(own, ids)[0].context_ids for own in recorded.originals.values()} or {ids}
     if len(contexts) > 1 or () in contexts:
@@ -228,7 +176,20 @@ def _shared_context(recorded: _Recorded) -> tuple[int, ...]:
     return contexts.pop()
 
 
-def _rollout(given: _Rollout, recorded: _Recorded) -> tuple[gw.Rollout, list[str]]:
+def _info(given: GivenRollout, line: Line) -> dict[str, Any]:
+    """An added rollout answers the line's prompt."""
+    original, info = line.recorded.originals.get(given.id or ""), given.info
+    if original is None and line.recorded.stand_in is not None:
+        info = {"prompt": line.prompt} | info
+    expected = original.prompt if original else _digest(line.prompt)
+    if (original or "prompt" in info) and _digest(info.get("prompt")) != expected:
+        raise gw.DataError(
+            f'"prompt" in its info was changed, but its tokens answer the old one.\n{_UNDO}'
+        )
+    return info
+
+
+def _rollout(given: GivenRollout, recorded: Recorded) -> tuple[gw.Rollout, list[str]]:
     """Also gives what was corrected in it."""
     original, completion, edits = recorded.originals.get(given.id or ""), given.completion, []
     if original is not None:
@@ -250,6 +211,9 @@ def _rollout(given: _Rollout, recorded: _Recorded) -> tuple[gw.Rollout, list[str
         completion = [{"role": "assistant", "content": text}] if recorded.is_chat else text
         if original is None or _digest(completion) != original.text:
             turns, edits = [_blank(turns[0].context_ids)], ["completion"]
+    before = {"reward": old.total, "rewards": old.named, "turn_rewards": old.turns}
+    absent = {key: value for key, value in before.items() if key not in given.model_fields_set}
+    given = given.model_copy(update=absent)
     parts = [None] * len(turns) if given.turn_rewards is None else given.turn_rewards
     if len(parts) != len(turns):
         raise gw.DataError(
@@ -271,7 +235,7 @@ def from_line(value: Any) -> tuple[Sampling, gw.Outcome, list[str]]:
     for position, given in enumerate(line.rollouts):
         try:
             rollout, edits = _rollout(given, recorded)
-            marks = given.info.get(CORRECTED, [])
+            info, marks = _info(given, line), given.info.get(CORRECTED, [])
             if not isinstance(marks, list) or not all(isinstance(mark, str) for mark in marks):
                 raise gw.DataError(f'"{CORRECTED}" in its info was changed.\nUndo that.')
             if not rollout.sampled_ids and rollout.turns[0].policy_version is None:
@@ -283,9 +247,10 @@ def from_line(value: Any) -> tuple[Sampling, gw.Outcome, list[str]]:
         number = next(fresh) if is_added else unused.pop(given.id or "")
         all_edits += ["added"] if is_added else edits
         marks = sorted({*marks, *edits, *["added"] * is_added})
-        info = given.info | ({CORRECTED: marks} if marks else {})
+        info = info | ({CORRECTED: marks} if marks else {})
         rollouts.append(attrs.evolve(rollout, id=f"{line.task}.{number}", info=info))
     ids, prompt = recorded.prompt_ids, {} if line.prompt is None else {"prompt": line.prompt}
+    prompt = prompt if recorded.stand_in is None else recorded.stand_in
     sequences = [gw.Sequence(ids, [False] * len(ids))] if ids else []
     row = gw.Row(prompt | line.columns, line.place, sequences)
     outcome = gw.Outcome(

@@ -3,6 +3,7 @@
 import json
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from graftwork_buffer._codec import unpack_outcome, unpack_task
 from graftwork_buffer._database import FILE, Database, file_url, url_of
 
 _PAGE = 16
+_NO_OPTIONS = ("algorithm", "the dataset")
 _KINDS = "Give a run's folder, a SQLite file or postgresql://USER@HOST/DATABASE."
 
 
@@ -39,6 +41,12 @@ class Entry:
     state: str
     outcome: gw.Outcome
     events: list[Any]
+
+
+def prompt_of(outcome: gw.Outcome) -> Any:
+    """A rollout that brings its own prompt, as an outside agent's does, only stood in for a row."""
+    own = (rollout.info["prompt"] for rollout in outcome.rollouts if "prompt" in rollout.info)
+    return next(own, outcome.task.row.columns.get("prompt"))
 
 
 def parse_place(place: str) -> sa.URL:
@@ -103,8 +111,28 @@ class Source:
         self.algorithm: str = identity["algorithm"]
         self.origin: str | None = about.get("origin")
         """How it was made, if not by a run."""
+        self.max_staleness: int | None = known.get("max_staleness")
+        """The bound that held, whether given or not."""
         self.committed: int = run.committed
         self.finished: bool = run.finished
+        self.options: dict[str, Any] = {
+            name: value for name, value in identity.items() if name not in _NO_OPTIONS
+        }
+        """Those that decide what the run computes."""
+        self._folders = [] if "://" in place else [Path(place).expanduser()]
+        self._folders += [Path(str(url.database)).parent] * (url.drivername == "sqlite")
+        self._folders += [Path(json.loads(run.trainer))] if run.trainer else []
+
+    def given(self) -> dict[str, Any] | None:
+        """Those of `options` that the user gave, if the run's run.json can be found."""
+        for folder in self._folders:
+            with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+                record = json.loads((folder / "run.json").read_bytes())
+                own = self.options.items()
+                is_same = all(record["options"].get(name, value) == value for name, value in own)
+                if is_same and record["algorithm"] == self.algorithm:
+                    return {n: v for n, v in own if n.partition(".")[0] in record["given"]}
+        return None
 
     def __enter__(self) -> Self:
         return self

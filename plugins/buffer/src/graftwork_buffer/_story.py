@@ -1,5 +1,6 @@
 """A group's facts in plain words."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ def _fate(own: Facts) -> str:
         "stored": "stored, in no batch",
         "dropped": f"dropped by {own['dropped_by']}",
         "left out": "left out by collate",
+        "masked": "masked out of the loss (kept is false)",
         "untraced": "its group was collated, but no sequence names this rollout",
         "collated": f"in the batch of {_steps(own['steps'])}",
     }[own["fate"]]
@@ -47,7 +49,8 @@ def _values(title: str, values: Facts) -> Iterator[str]:
 
 
 def _spread(spread: Facts) -> str:
-    words = listed(map(_number, spread["values"]))
+    values = spread.get("values")
+    words = counted(spread["count"], "reward") if values is None else listed(map(_number, values))
     if spread["mean"] is not None:
         words += f"; mean {_number(spread['mean'])}"
     if spread["deviation"] is not None:
@@ -57,6 +60,13 @@ def _spread(spread: Facts) -> str:
 
 def _deeds(operator: Facts, key: str | None) -> str:
     """To the group or, with `key`, first to that rollout."""
+    if stale := operator.get("staleness"):
+        longer = f" at the last step of a round of {stale['round']}" * (stale["round"] > 1)
+        return (
+            f"dropped the whole group at step {operator['step']}: its oldest turn, of version "
+            f"{stale['version']}, was {counted(stale['age'], 'step')} old, and the bound is "
+            f"{stale['bound']}{longer}"
+        )
     if operator.get("dropped"):
         return "dropped the whole group"
 
@@ -84,6 +94,12 @@ def _course(group: Facts, key: str | None) -> Iterator[str]:
         yield f"  {number}. {operator['name']} {_deeds(operator, key)}"
     if group["batches"] and group["batches"][0]["rewards"] != group["rewards"]:
         yield f"The rewards that collate saw: {_spread(group['batches'][0]['rewards'])}"
+    for batch in group["batches"]:
+        yield f"The whole batch of {_steps(batch['steps'])}: {_spread(batch['batch_rewards'])}"
+    if group["batches"] and group["options"]:
+        title = "Options given" if group["options_are_given"] else "Options (no run.json was found)"
+        pairs = (short(f"{name}={json_line(own)}", 90) for name, own in group["options"].items())
+        yield from textwrap.wrap(f"{title}: {listed(pairs)}", 100, subsequent_indent="  ")
 
 
 def _consumed(steps: list[int], checkpoint: int) -> Iterator[str]:
@@ -137,7 +153,7 @@ def _sampling(rollout: Facts) -> Iterator[str]:
 
 def tell_rollout(group: Facts, rollout: Facts) -> Iterator[str]:
     yield f"Rollout {rollout['id']}: {_fate(rollout)}."
-    yield from _task(group)
+    yield from _task(group | {"prompt": rollout["prompt"]})
     yield from _quoted("Completion", rollout["completion"])
     yield from _sampling(rollout)
     yield from _values("Info", rollout["info"])
@@ -177,7 +193,7 @@ def tell_list(groups: list[Facts]) -> Iterator[str]:
     rows = [("task", "mean reward", "fate", "prompt")]
     for group in groups:
         fate, gone = _fate(group), len(lost(group))
-        if gone and group["fate"] != "dropped":
+        if gone and group["fate"] not in ("dropped", "masked"):
             fate += f", without {gone} of {len(group['rollouts'])}"
         if group["failure"]:
             fate += f": {short(group['failure'], 40)}"
