@@ -481,3 +481,22 @@ def test_options_that_change_no_row_are_refused(look):
         look({"messages": Q + A}, chat_template_kwargs={"enable_thinking": False})
     with pytest.raises(gw.ModelError, match=r"no chat template.*\n.*chat_template_path"):
         look({"messages": Q + A}, template=None)
+
+
+def test_a_templates_ending_can_be_trained_and_raw_text_cut(model_folder):
+    def only(row, **options):
+        found = gw.inspect("sft", model=model_folder, dataset=[row], **options)
+        ((_, kept),) = found
+        (sequence,) = kept.sequences
+        pairs = zip(sequence.ids, sequence.trained, strict=True)
+        return found.tokenizer.decode([token for token, trained in pairs if trained])
+
+    talk = {"messages": [{"role": r, "content": r[0]} for r in ("user", "assistant") * 2]}
+    assert only(talk, train_template_ending=True) == "a<|end|>\n" * 2
+    assert only({"text": "123456789"}, max_length=4, split_long_text=False) == "234"
+    for row, option in (
+        (talk, {"split_long_text": False}),
+        ({"text": "12"}, {"train_template_ending": True}),
+    ):
+        with pytest.raises(gw.OptionError, match="would have no effect"):
+            only(row, **option)

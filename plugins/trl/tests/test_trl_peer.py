@@ -26,6 +26,22 @@ PAIRS = [
 ANSWERS = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]
 LABELLED = [row | {"label": n % 2 == 0} for n, row in enumerate(ANSWERS)]
 ALPACA = [{"instruction": "a", "output": "b", "body": f"say {word}"} for word in WORDS]
+ROLES = {
+    "prompt": "user",
+    "completion": "assistant",
+    "chosen": "assistant",
+    "rejected": "assistant",
+}
+
+
+def chats(rows):
+    return [
+        {k: [{"role": ROLES[k], "content": v}] if k in ROLES else v for k, v in row.items()}
+        for row in rows
+    ]
+
+
+TALKS = [{"messages": (row["prompt"] + row["completion"]) * 2} for row in chats(ANSWERS)]
 ACCUMULATED = "--per_device_train_batch_size 2 --gradient_accumulation_steps 2"
 WHOLE = "--per_device_train_batch_size 4 --max_steps 2"
 
@@ -75,6 +91,12 @@ def script(tmp_path, model_folder, monkeypatch):
         ("dpo", PAIRS[:4], f"{ACCUMULATED} --label_smoothing 0.2 --beta 0.3"),
         ("kto", [*LABELLED, {"prompt": "z:", "completion": "w", "label": False}], WHOLE),
         ("kto", PAIRS, f"{WHOLE} --loss_type apo_zero_unpaired"),
+        ("sft", TALKS, ACCUMULATED),
+        ("sft", chats(ANSWERS), ACCUMULATED),
+        ("sft", ALPACA, f"{WHOLE} --dataset_text_field body --max_length 6"),
+        ("dpo", chats(PAIRS[:4]), ACCUMULATED),
+        ("kto", chats(LABELLED[:4]), WHOLE),
+        ("reward", chats(PAIRS), WHOLE),
         ("reward", PAIRS, f"{WHOLE} --center_rewards_coefficient 0.1"),
     ],
 )

@@ -124,7 +124,7 @@ def test_sft_trains_the_tokens_that_trl_would(trainer):
     chat = {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]}
     assert trained(ROWS[0] | {"label": False, "system": "s"}) == "yes</s>"
     assert trained(chat).startswith("user\nq")
-    assert trained(chat, {"assistant_only_loss": True}) == "a<|end|>"
+    assert trained(chat, {"assistant_only_loss": True}) == "a<|end|>\n"
     assert trained({"instruction": "i", "output": "o", "text": "xyz"}) == "yz</s>"
     assert trained({"a": "b"}, formatting_func=lambda row: f"x{row['a']}") == "b</s>"
 

@@ -29,7 +29,10 @@ class Encoder:
         system_prompt: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         model_eos_ids: Iterable[int] = (),
+        split_long_text: bool = True,
+        train_template_ending: bool = False,
     ) -> None:
+        self._splits_text, self._trains_ending = split_long_text, train_template_ending
         self.tokenizer = tokenizer
         self.max_length = max_length
         has_template = bool(tokenizer.chat_template)
@@ -198,7 +201,7 @@ class Encoder:
         if trained[-1] + 1 < len(messages):
             findings.note("messages after the last trained answer are left out")
 
-        if self._tokens.lacks_stop:
+        if self._tokens.lacks_stop and not self._trains_ending:
             findings.note(
                 "the template ends a turn with no stop token, so EOS follows: see eos_token"
             )
@@ -210,10 +213,12 @@ class Encoder:
                 continue
             prompt, text = self._template.turn(messages[:index], messages[index], kwargs)
             context = self.encode(prompt)
-            ids = self._tokens.continuation(
-                prompt, context, text.removesuffix(self._tokens.trailer)
-            )
-            ids = self._tokens.stopped(ids, self._tokens.turn_end_id)
+            if self._trains_ending:
+                ids = self._tokens.continuation(prompt, context, text)
+            else:
+                text = text.removesuffix(self._tokens.trailer)
+                ids = self._tokens.continuation(prompt, context, text)
+                ids = self._tokens.stopped(ids, self._tokens.turn_end_id)
             turns.append((self._tokens.nonempty(context), ids))
         return join_turns(turns)
 
@@ -222,6 +227,8 @@ class Encoder:
         if not isinstance(text, str) or not text.strip():
             raise DataError('"text" is empty or not text.\nFill it in, or remove the row.')
         ids = self._whole_text(text)
+        if not self._splits_text:
+            return self._cut(_train_everything([Sequence(ids, [False] * len(ids))]))
         # Each piece starts with the last token of the one before, so every token is trained once.
         stride = (self.max_length or len(ids) + 1) - 1
         pieces = [ids[start : start + stride + 1] for start in range(0, len(ids) - 1, stride)]

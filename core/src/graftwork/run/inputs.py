@@ -155,12 +155,19 @@ class Inputs:
         """Having read the rows: refuse options that changed none, and return any advice."""
         settings, shapes = self._settings, self.shapes
         if not any(shape == "custom" or shape.endswith("conversational") for shape in shapes):
-            for name in ("chat", "system_prompt", "chat_template_kwargs"):
+            for name in ("chat", "system_prompt", "chat_template_kwargs", "train_template_ending"):
                 if getattr(settings, name):
                     raise OptionError(
                         f"{name} would have no effect: the rows are {'; '.join(sorted(shapes))}. "
                         "Remove it, or give rows that have a prompt and set chat."
                     )
+        algorithm = self._recipe.algorithm
+        if settings.train_template_ending and algorithm.online and not algorithm.datasets:
+            raise OptionError("train_template_ending would have no effect on samples. Remove it.")
+        if not settings.split_long_text and not shapes & {"text", "custom"}:
+            raise OptionError(
+                "split_long_text would have no effect: no row is raw text. Remove it."
+            )
         advice = []
         if self._encoder.tokenizer.chat_template and any(s.endswith("plain text") for s in shapes):
             advice.append(

@@ -40,6 +40,11 @@ class DataOptions:
     """The system message of conversations that have none. Implies `chat`."""
     max_length: int | None = attrs.field(default=cast(int | None, 1024), validator=optional(ge(2)))
     """The most tokens in a sequence, prompt included. The model's context is a limit too."""
+    split_long_text: bool = True
+    """Make several rows of raw text that is longer than `max_length`. With false, it is cut."""
+    train_template_ending: bool = False
+    """Train an answer with all that the chat template writes after it, such as a line break after
+    the stop token. The model never has to produce that; it is for matching other trainers."""
     skip_bad_rows: bool = False
     """List bad rows and leave them out, instead of stopping at the first."""
     shuffle: bool = True

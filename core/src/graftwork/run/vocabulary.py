@@ -47,6 +47,8 @@ def make_encoder(
         chat=settings.chat,
         system_prompt=settings.system_prompt,
         chat_template_kwargs=settings.chat_template_kwargs,
+        split_long_text=settings.split_long_text,
+        train_template_ending=settings.train_template_ending,
         model_eos_ids=loader.eos_ids(settings.model, config),
     )
     return encoder, tokenizer.convert_tokens_to_ids(added)

@@ -56,11 +56,13 @@ def shaped(
             field = args.dataset_text_field
         read, options["completion_only_loss"] = _supervised(args, row)
         columns = {} if read else {"text": field}
-        options = options if read else {}
+        options = options if read else {"split_long_text": False}
     elif algorithm == "ppo" and "input_ids" in row:
         read, columns = (), {"prompt_ids": "input_ids"}
     elif not row.keys() & set(read):
         return dataset, options  # no shape of TRL's, so there is no result of TRL's to keep to
+    if algorithm in ("sft", "dpo", "kto", "bco") and _is_chat(row, read):
+        options["train_template_ending"] = True
     names = {"_".join(str(name).lower().split()) for name in row}
     unread = [*_SHAPING, *(() if _is_chat(row, read) else _EXTRAS)]
     columns |= {n: "" for n in unread if n in names and n not in (*read, *columns)}
