@@ -7,8 +7,10 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import hypothesis
 import pytest
+import removed
 import tiny
 import torch
+import workspace
 
 import graftwork as gw
 
@@ -22,6 +24,33 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models lose more to synchronisation than they gain
+
+_present = workspace.present()
+collect_ignore = [  # the packages that depend on a deleted one
+    str(_present[name].folder) for name in _present.keys() - workspace.packages().keys()
+]
+
+
+def skip_if_it_names_a_deleted_plugin(report, text, path):
+    if reason := removed.excuse(text):
+        report.outcome, report.longrepr = "skipped", (str(path), 1, reason)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed and call.excinfo:
+        text = removed.messages(call.excinfo.value) + report.capstderr  # a child's error is there
+        skip_if_it_names_a_deleted_plugin(report, text, item.path)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed:
+        skip_if_it_names_a_deleted_plugin(report, report.longreprtext, collector.path)
+    return report
 
 
 @pytest.fixture(scope="session")

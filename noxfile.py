@@ -1,30 +1,52 @@
 """Each session makes its own environment. `nox` alone runs the tests, the linters and mypy."""
 
 import os
-import tomllib
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import nox
 
+ROOT = Path(__file__).parent
+SUPPORT = ROOT / "tests/support"
+sys.path.insert(0, str(SUPPORT))
+
+import workspace  # noqa: E402
+
 nox.options.sessions = ["tests", "lint", "types"]
 nox.options.reuse_existing_virtualenvs = True
 
-ROOT = Path(__file__).parent
-PLUGINS = sorted(
-    f.parent for kind in ("plugins", "contrib") for f in ROOT.glob(f"{kind}/*/pyproject.toml")
-)
-PACKAGES = [ROOT / "core", *PLUGINS]
-GROUPS = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["dependency-groups"]
+PACKAGES = workspace.packages()
+SOURCES = [str(package.folder / "src") for package in PACKAGES.values()]
 TORCH = os.environ.get("GRAFTWORK_TORCH", "torch==2.13.0")
 TRL = "trl==1.20.0"
 OLDER_TRL = "1.9.0"  # which still has the trainers that were dropped
 
 
-def install(session: nox.Session, *more: str) -> None:
+def group(name: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), name)
+
+
+def for_tests() -> list[str]:
+    """The root's test group and each plugin's, less the checkout's own packages."""
+    own = (line for package in PACKAGES.values() for line in package.test_group)
+    return sorted({line for line in (*group("test"), *own) if not workspace.is_ours(line)})
+
+
+def install(session: nox.Session, *more: str, only: Iterable[workspace.Package] = ()) -> None:
     """The checkout's packages, editable. Sessions inherit PIP_*, HF_HUB_* and other variables."""
     # torch first, so that nothing else chooses a version; and one build environment for all.
     session.install(TORCH, "hatchling>=1.27", "editables")
-    session.install("--no-build-isolation", *(f"--editable={package}" for package in PACKAGES))
+    # A reused environment would keep the entry points of a plugin whose folder has been deleted.
+    names = {
+        workspace.name_of(found.name.partition("-")[0])
+        for site in ("lib/*/site-packages", "Lib/site-packages")
+        for found in Path(session.bin).parent.glob(f"{site}/graftwork_*.dist-info")
+    }
+    if gone := sorted(names - PACKAGES.keys()):
+        session.run_install("python", "-m", "pip", "uninstall", "--yes", *gone, silent=True)
+    folders = (package.folder for package in only or PACKAGES.values())
+    session.install("--no-build-isolation", *(f"--editable={folder}" for folder in folders))
     if more:
         session.install(*more)
 
@@ -32,14 +54,16 @@ def install(session: nox.Session, *more: str) -> None:
 @nox.session
 def demo(session: nox.Session) -> None:
     """Post-train a small model. It downloads 270 MB the first time."""
-    install(session)
+    if "graftwork-demo" not in PACKAGES:
+        session.error("The demo, or a plugin that it depends on, is not in this checkout.")
+    install(session, only=workspace.with_needs(PACKAGES["graftwork-demo"], PACKAGES))
     session.run("graftwork", "demo", *session.posargs)
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """The tests that need no network."""
-    install(session, *GROUPS["test"])
+    install(session, *for_tests())
     # By file, because a file's tests may share the processes that they start.
     session.run("pytest", "-n", "logical", "--maxprocesses=8", "--dist=loadfile", *session.posargs)
 
@@ -47,24 +71,51 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff, and the rules on what may import what."""
-    session.install(*GROUPS["lint"])
+    session.install(*group("lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    check_imports(session)
+
+
+@nox.session
+def imports(session: nox.Session) -> None:
+    """Only the rules on what may import what."""
+    session.install(*group("lint"))
+    check_imports(session)
+
+
+def check_imports(session: nox.Session) -> None:
     # Written here, so that no file has to list the plugins.
-    modules = [init.parent.name for plugin in PLUGINS for init in plugin.glob("src/*/__init__.py")]
+    modules = [
+        name for package in PACKAGES.values() for name in package.modules if name != "graftwork"
+    ]
     config = Path(session.create_tmp(), "importlinter.ini")
     rules = (ROOT / "imports.ini").read_text(encoding="utf-8")
     config.write_text(rules.format(plugins="\n    ".join(modules)), encoding="utf-8")
-    path = os.pathsep.join(str(package / "src") for package in PACKAGES)
+    path = os.pathsep.join(SOURCES)
     session.run("lint-imports", "--no-cache", str(config), env={"PYTHONPATH": path})
 
 
 @nox.session
 def types(session: nox.Session) -> None:
     """mypy --strict on the source."""
-    install(session, *GROUPS["types"])
-    sources = [str(package / "src") for package in PACKAGES]
-    session.run("mypy", "--strict", *sources, "hatch_build.py", "noxfile.py", "tasks.py")
+    install(session, *group("types"))
+    tools = ("hatch_build.py", "noxfile.py", "tasks.py", workspace.__file__)
+    session.run("mypy", "--strict", *SOURCES, *tools)
+
+
+@nox.session
+def surface(session: nox.Session) -> None:
+    """Record what is newly public: `-- [NAME ...] [--unreleased]`. It refuses to record a break."""
+    install(session, *for_tests())
+    session.run("python", "-m", "surface", *session.posargs, env={"PYTHONPATH": str(SUPPORT)})
+
+
+@nox.session
+def alone(session: nox.Session) -> None:
+    """Import and test each plugin with only what it declares: `-- [NAME ...] [--imports]`."""
+    install(session, *for_tests())
+    session.run("python", str(SUPPORT / "alone.py"), *session.posargs)
 
 
 @nox.session
@@ -77,14 +128,14 @@ def build(session: nox.Session) -> None:
 @nox.session(name="install")
 def install_tests(session: nox.Session) -> None:
     """Install the project in each supported way outside the checkout, and train with it."""
-    install(session, *GROUPS["test"], "build")
+    install(session, *for_tests(), *group("lint"), "build", "nox")
     session.run("pytest", "-m", "install", *session.posargs)
 
 
 @nox.session
 def parity(session: nox.Session) -> None:
     """Check losses against TRL's trainers, and masks against the stock templates that it ships."""
-    install(session, *GROUPS["test"], TRL)
+    install(session, *for_tests(), TRL)
     env = {"HF_HUB_DISABLE_TELEMETRY": "1"}
     older = f'peer(trl="{OLDER_TRL}")'
     session.run(
@@ -100,7 +151,7 @@ def parity(session: nox.Session) -> None:
 @nox.session
 def deepspeed(session: nox.Session) -> None:
     """The tests of several processes under DeepSpeed, which compiles an extension on first use."""
-    install(session, *GROUPS["test"])
+    install(session, *for_tests())
     session.install("--editable=core[deepspeed]")
     session.run("pytest", "-m", "deepspeed", *session.posargs)
 
@@ -108,7 +159,7 @@ def deepspeed(session: nox.Session) -> None:
 @nox.session
 def apart(session: nox.Session) -> None:
     """The tests that start explorers, servers or a Ray cluster. Some need PostgreSQL."""
-    install(session, *GROUPS["test"])
+    install(session, *for_tests())
     session.run("pytest", "-m", "apart", *session.posargs)
 
 

@@ -1,0 +1,1 @@
+"""A plugin of each common kind, written for Graftwork 1.0."""
