@@ -271,8 +271,8 @@ class OnlineOptions:
     """The plugin that samples in place of the run's own model, such as a server's client. Its
     options are `SAMPLER.OPTION`."""
     sampler_tolerance: float = attrs.field(default=0.2, validator=gt(0))
-    """How far that sampler's log-probs may be from the trainer's, on average, before the run stops.
-    They are compared whenever it loads weights."""
+    """How far that sampler's log-probs may be from the trainer's, on average and beyond what bf16
+    explains, before the run stops. They are compared whenever it loads weights."""
     mode: Literal["sync", "async", "explore", "train"] = "sync"
     """sync explores and trains in turn. async explores in a second process, during training.
     explore and train are those two sides, launched apart with the same options."""

@@ -22,6 +22,8 @@ from graftwork.run.storage.weights import load_weights
 
 _DRAWS = 4
 """Tokens drawn at each place of the probe."""
+_NOISES = 3
+"""How many times the mean error of bf16 a token's log-prob may be off without counting."""
 
 
 def sampling(settings: Settings, stop_ids: frozenset[int]) -> Sampling:
@@ -114,14 +116,14 @@ class Served:
         turns = await asyncio.gather(
             *(self.sample(ids[: probe["lengths"][at]], 1, [version, at, n]) for at, n in draws)
         )
-        gaps = [
-            # At most 2: rounding may let a token through at the edge of top-k or top-p.
-            min(abs(given[0] - float(expected[place, token])), 2.0) if token < len(full[0]) else 2.0
-            for (place, _), turn in zip(draws, turns, strict=True)
-            for token in turn.sampled_ids
-            for given, expected in ((turn.logprobs, kept), (turn.full_logprobs, full))
-            if given and not np.isnan(given[0])
-        ]
+        gaps = []
+        for (place, _), turn in zip(draws, turns, strict=True):
+            token, slack = turn.sampled_ids[0], _NOISES * float(probe["noise"][place])
+            for given, expected in ((turn.logprobs, kept), (turn.full_logprobs, full)):
+                if given and not np.isnan(given[0]):
+                    ours = float(expected[place, token]) if token < full.shape[1] else -np.inf
+                    # At most 2: rounding may let a token through at the edge of top-k or top-p.
+                    gaps.append(max(min(abs(given[0] - ours), 2.0) - slack, 0.0))
         if not gaps or np.mean(gaps) > self._settings.sampler_tolerance:
             found = f"differ from the trainer's by {np.mean(gaps):.2f}" if gaps else "are missing"
             raise ModelError(

@@ -75,18 +75,23 @@ class Publisher:
         return path
 
     def _write_probe(self, ids: Ids, draft: Path) -> None:
-        """The log-prob of every next token at a few places in the prompt."""
+        """The log-prob of every next token at a few places in the prompt, and how far bf16 moves
+        them there. Servers mostly use it, and some models lose tenths of a nat to it."""
         scorer = self._keeper.engine.scorer
         lengths = sorted({max(len(ids) * quarter // 4, 1) for quarter in range(1, 5)})
         with self._keeper.engine.gathered() as policy:
 
-            def write() -> None:
-                with torch.no_grad(), autocast(scorer.device, scorer.precision):
+            def score(precision: str) -> torch.Tensor:
+                with torch.no_grad(), autocast(scorer.device, precision):
                     states = policy.states([ids], scorer.budget)
                     logits = policy.head(states.hidden[states.nodes[0][np.array(lengths) - 1]])
-                logprobs = (logits / scorer.temperature).log_softmax(-1).cpu().numpy()
+                return (logits / scorer.temperature).log_softmax(-1).cpu()
+
+            def write() -> None:
+                exact = score("fp32")
+                noise = (exact.exp() * (score("bf16") - exact).abs().nan_to_num()).sum(-1)
                 with writing(self.folder):
-                    np.savez(draft / PROBE, ids=ids, lengths=lengths, logprobs=logprobs)
+                    np.savez(draft / PROBE, ids=ids, lengths=lengths, logprobs=exact, noise=noise)
 
             self._processes.on_main(write)
 
