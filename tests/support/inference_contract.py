@@ -1,4 +1,4 @@
-"""What must hold for the client of any inference server. A plugin's tests subclass `Contract`."""
+"""What must hold for the sampler of any inference server, called without a run."""
 
 import asyncio
 import json
@@ -7,106 +7,16 @@ import socket
 import threading
 import types
 
-import learning
-import peft
 import pytest
-import resuming
 import tiny
-import torch
+from inference_fixtures import PROMPT, Fixtures
 
 import graftwork as gw
 
-PROMPT = (9, 10, 11)
-SETTINGS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "stale_samples": False}
-SETTINGS |= {"sampler_rows": 64}
-RUN = {"reward_funcs": learning.parity, "batch_size": 2, "num_generations": 4, "max_steps": 2}
-RUN |= {"max_completion_length": 2, "learning_rate": 0.02, "sampler_tolerance": 1e-3}
 KINDS = pytest.mark.parametrize("kind", ["model", "adapter"])
 
 
-def adapted(seed):
-    return peft.get_peft_model(
-        (tiny.model(), torch.manual_seed(seed))[0], peft.LoraConfig(init_lora_weights=False)
-    ).eval()
-
-
-class Contract:
-    plugin = name = stand_in = None
-    tempered = None
-    """The flags with which the stand-in's log-probs have the temperature."""
-    longer = None
-    """The flag for the server's context length."""
-
-    @pytest.fixture(autouse=True)
-    def _keys(self, monkeypatch):
-        for variable in ("VLLM_API_KEY", "SGLANG_API_KEY"):
-            monkeypatch.delenv(variable, raising=False)
-        monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "warden")
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def versions(cls, tmp_path_factory):
-        """Two of each kind, as (folder, model). None is what the server starts with."""
-        made = {
-            "model": [tiny.model(seed=1), tiny.model(seed=2)],
-            "adapter": [*map(adapted, (1, 2))],
-        }
-        for models in made.values():
-            for at, model in enumerate(models):
-                model.save_pretrained(folder := tmp_path_factory.mktemp("version"))
-                models[at] = folder, model
-        return made
-
-    @pytest.fixture
-    def serve(self, model_folder):
-        servers = []
-
-        def serve(folder=model_folder, **flags):
-            servers.append(self.stand_in(folder, **flags))
-            return servers[-1]
-
-        yield serve
-        for server in servers:
-            server.stop()
-
-    @pytest.fixture
-    def run(self):
-        """Awaits on one event loop."""
-        with asyncio.Runner() as runner:
-            yield runner.run
-
-    @pytest.fixture
-    def connect(self, run, serve, versions):
-        """A sampler, which has loaded the first version of a `kind`."""
-        samplers = []
-
-        def connect(server, kind="model", *, stop_ids=(), options=None, **settings):
-            options = self.plugin.Options(url=server.url, **{"retries": 1, **(options or {})})
-            encoder = types.SimpleNamespace(stop_ids=frozenset(stop_ids))
-            sampler = self.plugin.graftwork_sampler(options, SETTINGS | settings, encoder, print)
-            samplers.append(sampler)
-            if kind:
-                run(sampler.load(versions[kind][0][0]))
-            return sampler
-
-        yield connect
-        for sampler in samplers:
-            run(sampler.close())
-
-    @pytest.fixture
-    def draw(self, run):
-        return lambda sampler, most=4, seed=0: run(
-            sampler.sample(PROMPT, max_tokens=most, seed=seed)
-        )
-
-    @pytest.fixture
-    def grpo(self, train, model_folder):
-        def grpo(server, **options):
-            served = {"model": model_folder, "sampler": self.name, f"{self.name}.url": server.url}
-            return train("grpo", learning.ROWS, **RUN | served | options)
-
-        return grpo
-
+class SamplerContract(Fixtures):
     @KINDS
     def test_each_version_gives_its_own_tempered_logprobs(
         self, kind, serve, connect, run, draw, versions
@@ -322,53 +232,3 @@ class Contract:
     def test_bad_options_are_refused(self, bad):
         with pytest.raises(ValueError, match=r"url|Port|timeout|retries"):
             self.plugin.Options(**bad)
-
-    def test_a_run_needs_the_address(self, train):
-        with pytest.raises(gw.OptionError, match=f"{self.name}.url is missing"):
-            train("grpo", learning.ROWS, sampler=self.name, **RUN)
-
-    @pytest.mark.parametrize("use_peft", [False, True])
-    def test_a_run_hands_the_server_each_version(self, use_peft, serve, grpo):
-        run = grpo(server := serve(), use_peft=use_peft)  # whose tolerance the old weights miss
-        assert run.metrics[0]["grad_norm"] > 0
-        assert "version-1" in server.bodies(server.GENERATE)[-1]["cache_salt"]
-        assert (server.label == "default", server.adapters) == (use_peft, {})
-
-    def test_a_run_refuses_a_server_with_another_base_model(self, serve, grpo, versions):
-        with pytest.raises(gw.ModelError, match="differ from the trainer's"):
-            grpo(server := serve(versions["model"][0][0]), use_peft=True)
-        assert not server.adapters
-
-    @pytest.mark.apart
-    @pytest.mark.parametrize("use_peft", [False, True])
-    def test_a_run_that_loses_its_server_resumes_as_if_unbroken(
-        self, use_peft, serve, grpo, tmp_path
-    ):
-        server = serve(**self.tempered)
-        options = {"use_peft": use_peft, "temperature": 0.7, "top_k": 50, "resume": True}
-        options["num_generations"] = 6
-        grpo(server, output_dir=tmp_path / "unbroken", **options)
-
-        def crash(event):  # after the next load and its check, among the rollouts
-            if event.step == 1:
-                server.faults[server.GENERATE] = [None] * 8 + [server.restart]
-
-        with pytest.raises(gw.TrainingError, match="has restarted"):
-            grpo(server, output_dir=tmp_path / "broken", callbacks=[crash], **options)
-        assert resuming.checkpoints(tmp_path / "broken") == [1]
-        grpo(fresh := serve(**self.tempered), output_dir=tmp_path / "broken", **options)
-        resuming.assert_identical(tmp_path / "broken", tmp_path / "unbroken")
-        assert not fresh.adapters
-
-    @pytest.mark.apart
-    @pytest.mark.parametrize(
-        ("mode", "use_peft"), [("sync", False), ("sync", True), ("async", False), ("async", True)]
-    )
-    def test_it_learns(self, mode, use_peft, serve, train):
-        server = serve()
-        options = {"sampler": self.name, f"{self.name}.url": server.url, "sampler_tolerance": 1e-3}
-        if use_peft:
-            options |= {"use_peft": True, "lora_target_modules": ["q_proj", "v_proj", "lm_head"]}
-        learning.assert_learns(train, "grpo", mode=mode, sampler_rows=8, **options)
-        assert len(server.bodies(server.GENERATE)) >= 40 * 2 * 16
-        assert not server.adapters

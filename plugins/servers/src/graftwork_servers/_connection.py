@@ -1,4 +1,4 @@
-"""HTTP to the server: the key, time limits, and retries of the failures that may pass."""
+"""HTTP to the server: the keys, time limits, and retries of the failures that may pass."""
 
 import os
 from collections.abc import Awaitable, Callable, Iterator
@@ -9,9 +9,9 @@ import httpx
 import tenacity
 
 import graftwork as gw
+from graftwork_servers._engine import Engine
 
 T = TypeVar("T")
-_KEY = "VLLM_API_KEY"
 _BUSY = (408, 429, 502, 503, 504)
 
 
@@ -32,38 +32,45 @@ def _authorisation(variable: str) -> dict[str, str]:
 
 
 class Connection:
-    def __init__(self, url: str, *, timeout: float, retries: int) -> None:
-        self.name = f"The vLLM server at {url}"
-        self._timeout, self._retries = timeout, retries
+    def __init__(self, engine: Engine, url: str, *, timeout: float, retries: int) -> None:
+        self.name = f"The {engine.title} server at {url}"
+        self._engine, self._timeout, self._retries = engine, timeout, retries
+        self._admin = _authorisation(engine.admin_key_variable) if engine.admin_key_variable else {}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
         self._client = httpx.AsyncClient(
             base_url=url.rstrip("/").removesuffix("/v1"),
-            headers=_authorisation(_KEY),
+            headers=_authorisation(engine.key_variable),
             timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
             transport=httpx.AsyncHTTPTransport(limits=limits),  # which no proxy variable diverts
         )
 
     async def send(self, route: str, body: Any = None) -> httpx.Response:
         """One attempt: a POST if there is a body. The caller judges any lasting error status."""
+        engine, method = self._engine, "GET" if body is None else "POST"
+        is_admin = route in engine.admin_routes
         try:
-            reply = await self._client.request("GET" if body is None else "POST", route, json=body)
+            headers = self._admin if is_admin else None
+            reply = await self._client.request(method, route, json=body, headers=headers)
         except (httpx.ReadTimeout, httpx.WriteTimeout) as error:
             raise PassingError(
                 f"{self.name} did not answer {route} within {self._timeout:g} s.\n"
-                "Raise vllm.timeout, or lower sampler_rows."
+                f"Raise {engine.sampler}.timeout, or lower sampler_rows."
             ) from error
         except httpx.RequestError as error:
             raise PassingError(
                 f"{self.name} cannot be reached: {quoted(str(error) or type(error).__name__)}.\n"
-                "Check vllm.url, and that the server is up."
+                f"Check {engine.sampler}.url, and that the server is up."
             ) from error
         if reply.status_code in (401, 403):
-            raise gw.OptionError(
-                f"{self.name} denies access to {route}.\n"
-                f"Set the environment variable {_KEY} to its --api-key."
-            )
+            remedy = f"Set the environment variable {engine.key_variable} to its --api-key."
+            if is_admin:  # a server that has no admin key lets nobody in
+                variable = engine.admin_key_variable
+                remedy = f"Start it with --admin-api-key, and set {variable} here to that key."
+            raise gw.OptionError(f"{self.name} denies access to {route}.\n{remedy}")
         if reply.status_code in _BUSY:
-            raise PassingError(f"{self.answered(reply)}\nSee its log, or raise vllm.retries.")
+            raise PassingError(
+                f"{self.answered(reply)}\nSee its log, or raise {engine.sampler}.retries."
+            )
         return reply
 
     async def retrying(self, attempt: Callable[..., Awaitable[T]], *arguments: Any) -> T:
@@ -93,9 +100,10 @@ class Connection:
         try:
             yield reply.json()
         except (AttributeError, LookupError, TypeError, ValueError) as error:
+            engine = self._engine
             raise gw.TrainingError(
-                f"{self.answered(reply)}\nThat is not what vLLM 0.32 answers ({quoted(error)}). "
-                "Check vllm.url and the server's version."
+                f"{self.answered(reply)}\nThat is not what {engine.title} {engine.version} answers "
+                f"({quoted(error)}). Check {engine.sampler}.url and the server's version."
             ) from error
 
     async def close(self) -> None:

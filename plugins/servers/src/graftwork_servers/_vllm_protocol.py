@@ -5,32 +5,22 @@ from math import inf, nan
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 import graftwork as gw
-from graftwork_vllm.connection import Connection, PassingError, quoted
+from graftwork_servers._connection import Connection, quoted
+from graftwork_servers._server import (
+    SAME_PATH,
+    Token,
+    Weights,
+    broken_off,
+    cache_in_use,
+    lost,
+    overwritten,
+)
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-_SHARED = "It must be able to read the run's output_dir under the same path."
 
 
-@attrs.frozen(kw_only=True)
-class Weights:
-    name: str
-    is_adapter: bool
-    label: str
-    """The server's `weight_version` for as long as it has these weights, or this adapter's base."""
-
-
-@attrs.frozen
-class Token:
-    id: int
-    logprob: float
-    full: float
-    """Before top-k and top-p."""
-
-
-class Server:
+class VllmServer:
     def __init__(
         self, connection: Connection, settings: Mapping[str, Any], stop_ids: frozenset[int]
     ) -> None:
@@ -82,34 +72,24 @@ class Server:
         with self._http.reading(await self._http.ask("/weight_info")) as info:
             return str(info["weight_version"])
 
-    def _lost(self) -> gw.TrainingError:
-        return gw.TrainingError(
-            f"{self.name} no longer has this run's weights: it has restarted, or another run uses "
-            "it.\nGive the run a server of its own, and go on with resume."
-        )
-
     async def load_model(self, name: str, folder: Path) -> Weights:
         http = self._http
         await self._inspect()
         # The label goes first, so a restart at any later moment wipes it, and is noticed.
         http.expect(await http.ask("/update_weight_version", {"new_version": name}))
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        http.expect(await http.ask("/collective_rpc", reload), f"{_SHARED} See its log.")
+        http.expect(await http.ask("/collective_rpc", reload), f"{SAME_PATH} See its log.")
         await http.retrying(self._reset_cache)
         if await self._label() != name:
-            raise self._lost()
+            raise lost(self.name)
         return Weights(name=name, is_adapter=False, label=name)
 
     async def _reset_cache(self) -> None:
         with self._http.reading(await self._http.send("/reset_prefix_cache", {})) as answer:
             if answer["success"] is not True:
-                raise PassingError(
-                    f"{self.name} cannot reset its prefix cache while requests are running.\n"
-                    "Give the run a server of its own."
-                )
+                raise cache_in_use(self.name)
 
     async def check_for_adapter(self, adapter: Mapping[str, Any]) -> str:
-        """Gives the label of the base model."""
         lora = await self._inspect()
         rank = max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()])
         if rank > _RANKS[-1]:
@@ -125,10 +105,7 @@ class Server:
                 "Start it without --lora-target-modules."
             )
         if (label := await self._label()) != "default":
-            raise gw.ModelError(
-                f"{self.name} has had its model overwritten, with {quoted(label)}, so the adapter "
-                "would sit on the wrong base.\nRestart the server."
-            )
+            raise overwritten(self.name, label)
         return label
 
     async def load_adapter(self, name: str, folder: Path) -> None:
@@ -140,7 +117,7 @@ class Server:
                 "Start it with the environment variable VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
             )
         if "has already been loaded" not in reply.text:  # by an attempt whose answer was lost
-            self._http.expect(reply, _SHARED if reply.status_code == 404 else "See its log.")
+            self._http.expect(reply, SAME_PATH if reply.status_code == 404 else "See its log.")
 
     async def unload_adapter(self, name: str) -> None:
         reply = await self._http.send("/v1/unload_lora_adapter", {"lora_name": name})
@@ -148,7 +125,6 @@ class Server:
             self._http.expect(reply)
 
     async def generate(self, weights: Weights, ids: list[int], room: int, seed: int) -> list[Token]:
-        """From 1 to `room` tokens."""
         body = {
             "model": weights.name if weights.is_adapter else self._model,
             "prompt": ids,
@@ -170,22 +146,19 @@ class Server:
         tokens = await self._http.retrying(self._complete, body)
         # A completion does not say which weights made it. A label that is lost never comes back.
         if await self._label() != weights.label:
-            raise self._lost()
+            raise lost(self.name)
         return tokens
 
     async def _complete(self, body: dict[str, Any]) -> list[Token]:
         reply = await self._http.send("/v1/completions", body)
         if reply.status_code == 404:
-            raise self._lost()
+            raise lost(self.name)
         is_long = "context length" in reply.text and reply.status_code == 400
         remedy = "Raise its --max-model-len, or lower max_length." if is_long else "See its log."
         with self._http.reading(reply, remedy) as answer:
             (choice,) = answer["choices"]
             if choice["finish_reason"] not in ("stop", "length"):
-                raise PassingError(
-                    f"{self.name} broke off a completion: {quoted(choice['finish_reason'])}.\n"
-                    "See its log, and let nothing else pause it."
-                )
+                raise broken_off(self.name, choice["finish_reason"])
             if choice["prompt_token_ids"] != body["prompt"]:
                 raise ValueError("it changed the prompt")
             pairs = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)

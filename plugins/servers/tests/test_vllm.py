@@ -2,17 +2,19 @@ import math
 
 import pytest
 import tiny
-from inference_contract import PROMPT, Contract
+from inference_contract import SamplerContract
+from inference_fixtures import PROMPT
+from inference_runs import RunContract
 from inference_vllm import Vllm
 
 import graftwork as gw
-import graftwork_vllm
+from graftwork_servers import _vllm
 
 PROCESSED = {"logprobs_mode": "processed_logprobs"}
 
 
-class TestVllm(Contract):
-    plugin, name, stand_in = graftwork_vllm, "vllm", Vllm
+class TestVllm(SamplerContract, RunContract):
+    plugin, name, stand_in = _vllm, "vllm", Vllm
     tempered, longer = PROCESSED, "--max-model-len"
 
     def test_truncated_sampling_gives_one_kind_of_logprob_and_calls_the_other_unknown(

@@ -5,32 +5,23 @@ from math import inf, nan
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 import graftwork as gw
-from graftwork_sglang.connection import Connection, PassingError, quoted
+from graftwork_servers._connection import Connection
+from graftwork_servers._server import (
+    SAME_PATH,
+    Token,
+    Weights,
+    broken_off,
+    cache_in_use,
+    lost,
+    overwritten,
+)
 
-_SHARED = "It must be able to read the run's output_dir under the same path. See its log."
+_SHARED = f"{SAME_PATH} See its log."
 _MEDDLING = ("preferred_sampling_params", "watermark_default_enabled", "watermark_enforce_all")
 
 
-@attrs.frozen(kw_only=True)
-class Weights:
-    name: str
-    is_adapter: bool
-    label: str
-    """The server's `weight_version` for as long as it has these weights, or this adapter's base."""
-
-
-@attrs.frozen
-class Token:
-    id: int
-    logprob: float
-    full: float
-    """Before top-k and top-p."""
-
-
-class Server:
+class SglangServer:
     def __init__(
         self, connection: Connection, settings: Mapping[str, Any], stop_ids: frozenset[int]
     ) -> None:
@@ -77,12 +68,6 @@ class Server:
             best = [float(entry[0]) for entry in answer["meta_info"]["output_top_logprobs"][0]]
             return max(best) - min(best) > 1e-3
 
-    def _lost(self) -> gw.TrainingError:
-        return gw.TrainingError(
-            f"{self.name} no longer has this run's weights: it has restarted, or another run uses "
-            "it.\nGive the run a server of its own, and go on with resume."
-        )
-
     async def load_model(self, name: str, folder: Path) -> Weights:
         await self._inspect()
         body = {"model_path": str(folder), "weight_version": name, "flush_cache": True}
@@ -92,16 +77,12 @@ class Server:
     async def _update(self, body: dict[str, Any]) -> None:
         reply = await self._http.send("/update_weights_from_disk", body)
         if "cache was not flushed" in reply.text:
-            raise PassingError(
-                f"{self.name} cannot reset its prefix cache while requests are running.\n"
-                "Give the run a server of its own."
-            )
+            raise cache_in_use(self.name)
         with self._http.reading(reply, _SHARED) as answer:
             if answer["success"] is not True:
                 raise ValueError("it reports a failure as a success")
 
     async def check_for_adapter(self, adapter: Mapping[str, Any]) -> str:
-        """Gives the label of the base model."""
         flags = await self._inspect()
         if not flags.get("enable_lora") or (flags.get("max_lora_rank") or inf) < adapter["r"]:
             raise gw.OptionError(
@@ -111,10 +92,7 @@ class Server:
         with self._http.reading(await self._http.ask("/model_info")) as info:
             label = str(info["weight_version"])
         if label != flags["weight_version"]:  # which is the one that it was started with
-            raise gw.ModelError(
-                f"{self.name} has had its model overwritten, with {quoted(label)}, so the adapter "
-                "would sit on the wrong base.\nRestart the server."
-            )
+            raise overwritten(self.name, label)
         return label
 
     async def load_adapter(self, name: str, folder: Path) -> None:
@@ -137,7 +115,6 @@ class Server:
             self._http.expect(reply)
 
     async def generate(self, weights: Weights, ids: list[int], room: int, seed: int) -> list[Token]:
-        """From 1 to `room` tokens."""
         sampling = {
             "max_new_tokens": room,
             "sampling_seed": seed,
@@ -163,16 +140,13 @@ class Server:
 
     def _check_finish(self, meta: dict[str, Any]) -> None:
         if meta["finish_reason"]["type"] not in ("stop", "length"):
-            raise PassingError(
-                f"{self.name} broke off a completion: {quoted(meta['finish_reason'])}.\n"
-                "See its log, and let nothing else pause it."
-            )
+            raise broken_off(self.name, meta["finish_reason"])
 
     async def _complete(self, body: dict[str, Any], label: str) -> list[Token]:
         reply = await self._http.send("/generate", body)
         refusal = reply.text if reply.status_code == 400 else ""
         if "never been loaded" in refusal or "LoRA is not enabled" in refusal:
-            raise self._lost()
+            raise lost(self.name)
         longer = "Raise its --context-length, or lower max_length."
         is_long = "context length" in refusal or "allowed length" in refusal
         with self._http.reading(reply, longer if is_long else "See its log.") as answer:
@@ -180,7 +154,7 @@ class Server:
             self._check_finish(meta)
             spans = [span["version"] for span in meta.get("weight_versions") or ()]
             if {meta["weight_version"], *spans} != {label}:
-                raise self._lost()
+                raise lost(self.name)
             if meta["prompt_tokens"] != len(body["input_ids"]) or not ids:
                 raise gw.TrainingError(f"{self.name} has cut a sequence short.\n{longer}")
             if ids != [entry[1] for entry in meta["output_token_logprobs"]]:

@@ -3,15 +3,17 @@ from typing import ClassVar
 
 import pytest
 import tiny
-from inference_contract import PROMPT, Contract
+from inference_contract import SamplerContract
+from inference_fixtures import PROMPT
+from inference_runs import RunContract
 from inference_sglang import Sglang
 
 import graftwork as gw
-import graftwork_sglang
+from graftwork_servers import _sglang
 
 
-class TestSglang(Contract):
-    plugin, name, stand_in, longer = graftwork_sglang, "sglang", Sglang, "--context-length"
+class TestSglang(SamplerContract, RunContract):
+    plugin, name, stand_in, longer = _sglang, "sglang", Sglang, "--context-length"
     tempered: ClassVar = {}
 
     def test_top_k_gives_both_kinds_of_logprob_and_top_p_only_the_full_one(

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import graftwork as gw
+from graftwork_servers._engine import Engine
 
-_SERVED = ("use_rslora", "eva_config")
+_HARMLESS = ("use_rslora", "eva_config")  # named like variants; an engine may still list them
 _UNSERVED = (
     "alora_invocation_tokens",
     "layer_replication",
@@ -22,7 +23,7 @@ _PLAIN = {
 }
 
 
-def read_adapter(folder: Path) -> dict[str, Any] | None:
+def read_adapter(folder: Path, engine: Engine) -> dict[str, Any] | None:
     """The PEFT config of the adapter in the folder, or `None` if it holds a whole model."""
     if not (folder / "adapter_config.json").exists():
         if not (folder / "config.json").exists():
@@ -32,14 +33,17 @@ def read_adapter(folder: Path) -> dict[str, Any] | None:
     found = [
         f"{k}={config[k]}" for k, plain in _PLAIN.items() if config.get(k) not in (*plain, None)
     ]
+    unserved = (*_UNSERVED, *engine.unserved)
     for name, value in config.items():
         # PEFT names its variants of LoRA in this way, so those yet to come are refused too.
         is_variant = name.startswith("use_") or name.endswith("_config")
-        if value and name not in _SERVED and (is_variant or name in _UNSERVED):
+        if value and (name in unserved or (is_variant and name not in _HARMLESS)):
             found.append(name)
+    if not engine.takes_layer_pattern and isinstance(config.get("target_modules"), str):
+        found.append("a pattern as target_modules")
     if found:
         raise gw.OptionError(
-            f"vLLM cannot be relied on to apply an adapter with {', '.join(found)}.\n"
+            f"{engine.title} cannot be relied on to apply an adapter with {', '.join(found)}.\n"
             "Train a plain LoRA adapter with no new tokens, or all weights, or remove the sampler."
         )
     return config

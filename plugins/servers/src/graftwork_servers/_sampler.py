@@ -8,18 +8,23 @@ from pathlib import Path
 from typing import Any
 
 import graftwork as gw
-from graftwork_vllm.adapters import read_adapter
-from graftwork_vllm.server import Server, Token, Weights
+from graftwork_servers._adapters import read_adapter
+from graftwork_servers._engine import Engine
+from graftwork_servers._server import Server, Token, Weights
 
 _UNLOAD_SECONDS = 10
 
 
 class Sampler:
     def __init__(
-        self, server: Server, settings: Mapping[str, Any], notify: Callable[[str], None]
+        self,
+        engine: Engine,
+        server: Server,
+        settings: Mapping[str, Any],
+        notify: Callable[[str], None],
     ) -> None:
         self.keeps_versions = False  # until it has loaded an adapter
-        self._server, self._notify = server, notify
+        self._engine, self._server, self._notify = engine, server, notify
         self._slots = asyncio.Semaphore(settings["sampler_rows"])
         self._current: Weights | None = None
         self._adapters: set[str] = set()
@@ -28,7 +33,7 @@ class Sampler:
     async def load(self, weights: Path) -> None:
         # Never used twice, not even by a resumed run: the server keys its caches on the name.
         name = f"graftwork-{weights.name}-{uuid.uuid4().hex[:12]}"
-        self._current, adapter = None, read_adapter(weights)
+        self._current, adapter = None, read_adapter(weights, self._engine)
         self.keeps_versions = adapter is not None
         if adapter is None:
             self._current = await self._server.load_model(name, weights.absolute())

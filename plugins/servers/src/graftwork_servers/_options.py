@@ -1,0 +1,36 @@
+"""The options that both samplers have."""
+
+from typing import Any, ClassVar
+from urllib.parse import urlsplit
+
+import attrs
+from attrs.validators import ge, gt, le
+
+from graftwork_servers._engine import Engine
+
+
+def _is_address(options: "ServerOptions", _: Any, url: str | None) -> None:
+    if url is None:
+        return
+    parts = urlsplit(url)
+    if "@" in url or parts.query or parts.fragment:
+        raise ValueError(
+            "url is written to run.json, so it cannot hold a password or a query. "
+            f"Put the key in the environment variable {options.engine.key_variable}"
+        )
+    is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    if not is_http or not url.isprintable():
+        raise ValueError(f"url must be an address such as {options.engine.usual_url}")
+
+
+@attrs.frozen(kw_only=True)
+class ServerOptions:
+    """A subclass adds no field: it names its engine, and gives `url` its help text."""
+
+    engine: ClassVar[Engine]
+
+    url: str | None = attrs.field(default=None, validator=_is_address)
+    timeout: float = attrs.field(default=600, validator=gt(0))
+    """How many seconds to wait for one completion, or for weights to load."""
+    retries: int = attrs.field(default=8, validator=[ge(0), le(1000)])
+    """How often to repeat a request that may yet succeed. The pauses double from 0.25 to 30 s."""

@@ -1,0 +1,77 @@
+"""What the sampler asks of a server, and the ways in which either kind lets it down."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import attrs
+
+import graftwork as gw
+from graftwork_servers._connection import PassingError, quoted
+
+SAME_PATH = "It must be able to read the run's output_dir under the same path."
+
+
+@attrs.frozen(kw_only=True)
+class Weights:
+    name: str
+    is_adapter: bool
+    label: str
+    """The server's `weight_version` for as long as it has these weights, or this adapter's base."""
+
+
+@attrs.frozen
+class Token:
+    id: int
+    logprob: float
+    full: float
+    """Before top-k and top-p."""
+
+
+class Server(Protocol):
+    name: str
+    stop_ids: frozenset[int]
+    truncates: bool
+    """Whether the run has a top-k or a top-p."""
+
+    async def load_model(self, name: str, folder: Path) -> Weights: ...
+
+    async def check_for_adapter(self, adapter: Mapping[str, Any]) -> str:
+        """Gives the label of the base model."""
+
+    async def load_adapter(self, name: str, folder: Path) -> None: ...
+
+    async def unload_adapter(self, name: str) -> None: ...
+
+    async def generate(self, weights: Weights, ids: list[int], room: int, seed: int) -> list[Token]:
+        """From 1 to `room` tokens."""
+
+    async def close(self) -> None: ...
+
+
+def lost(server: str) -> gw.TrainingError:
+    return gw.TrainingError(
+        f"{server} no longer has this run's weights: it has restarted, or another run uses it.\n"
+        "Give the run a server of its own, and go on with resume."
+    )
+
+
+def overwritten(server: str, label: str) -> gw.ModelError:
+    return gw.ModelError(
+        f"{server} has had its model overwritten, with {quoted(label)}, so the adapter would sit "
+        "on the wrong base.\nRestart the server."
+    )
+
+
+def cache_in_use(server: str) -> PassingError:
+    return PassingError(
+        f"{server} cannot reset its prefix cache while requests are running.\n"
+        "Give the run a server of its own."
+    )
+
+
+def broken_off(server: str, reason: object) -> PassingError:
+    return PassingError(
+        f"{server} broke off a completion: {quoted(reason)}.\n"
+        "See its log, and let nothing else pause it."
+    )

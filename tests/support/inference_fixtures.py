@@ -1,0 +1,89 @@
+"""Fixtures that connect a sampler to a stand-in for its inference server."""
+
+import asyncio
+import types
+
+import peft
+import pytest
+import tiny
+import torch
+
+PROMPT = (9, 10, 11)
+SETTINGS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "stale_samples": False}
+SETTINGS |= {"sampler_rows": 64}
+
+
+def adapted(seed):
+    return peft.get_peft_model(
+        (tiny.model(), torch.manual_seed(seed))[0], peft.LoraConfig(init_lora_weights=False)
+    ).eval()
+
+
+class Fixtures:
+    plugin = name = stand_in = None
+    tempered = None
+    """The flags with which the stand-in's log-probs have the temperature."""
+    longer = None
+    """The flag for the server's context length."""
+
+    @pytest.fixture(autouse=True)
+    def _keys(self, monkeypatch):
+        for variable in ("VLLM_API_KEY", "SGLANG_API_KEY"):
+            monkeypatch.delenv(variable, raising=False)
+        monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "warden")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def versions(cls, tmp_path_factory):
+        """Two of each kind, as (folder, model). None is what the server starts with."""
+        made = {
+            "model": [tiny.model(seed=1), tiny.model(seed=2)],
+            "adapter": [*map(adapted, (1, 2))],
+        }
+        for models in made.values():
+            for at, model in enumerate(models):
+                model.save_pretrained(folder := tmp_path_factory.mktemp("version"))
+                models[at] = folder, model
+        return made
+
+    @pytest.fixture
+    def serve(self, model_folder):
+        servers = []
+
+        def serve(folder=model_folder, **flags):
+            servers.append(self.stand_in(folder, **flags))
+            return servers[-1]
+
+        yield serve
+        for server in servers:
+            server.stop()
+
+    @pytest.fixture
+    def run(self):
+        """Awaits on one event loop."""
+        with asyncio.Runner() as runner:
+            yield runner.run
+
+    @pytest.fixture
+    def connect(self, run, serve, versions):
+        """A sampler, which has loaded the first version of a `kind`."""
+        samplers = []
+
+        def connect(server, kind="model", *, stop_ids=(), options=None, **settings):
+            options = self.plugin.Options(url=server.url, **{"retries": 1, **(options or {})})
+            encoder = types.SimpleNamespace(stop_ids=frozenset(stop_ids))
+            sampler = self.plugin.graftwork_sampler(options, SETTINGS | settings, encoder, print)
+            samplers.append(sampler)
+            if kind:
+                run(sampler.load(versions[kind][0][0]))
+            return sampler
+
+        yield connect
+        for sampler in samplers:
+            run(sampler.close())
+
+    @pytest.fixture
+    def draw(self, run):
+        return lambda sampler, most=4, seed=0: run(
+            sampler.sample(PROMPT, max_tokens=most, seed=seed)
+        )
