@@ -106,6 +106,23 @@ def test_stale_tokens_are_compared_with_the_policy_that_sampled_them(job):
         assert torch.allclose(now, old, atol=1e-3) == (number == 0)
 
 
+def test_an_algorithm_that_drops_the_samplers_logprobs_is_told_of(job):
+    class Bare:
+        algorithm = gw.Algorithm(rows=gw.prompt_rows, online=True)
+
+        @gw.hookimpl
+        def graftwork_collate(self, groups):
+            sequences = (s for group in groups for r in group.rollouts for s in r.sequences())
+            return [gw.Example([gw.Sequence(s.ids, s.trained)]) for s in sequences]
+
+        @gw.hookimpl
+        def graftwork_loss(self, scores):
+            return gw.Loss({"own": gw.per_token(-scores["policy"].logprobs)})
+
+    run = gw.train(Bare(), **job | {"max_steps": 2}, replay_fraction=0.5)
+    assert "as if on-policy" in (run.output_dir / "run.json").read_text()
+
+
 def test_ppo_clips_against_the_policy_that_sampled(job):
     divergence = column(
         apart("ppo", **job, sync_offset=1, num_iterations=1, steps_per_generation=1),

@@ -170,6 +170,11 @@ def _not_installed(kind: str, name: str, installed: list[str]) -> str:
             "Give sqlite, sqlite:///FILE or a postgresql:// URL. They are in the package "
             "graftwork-buffer: in a checkout, run `pip install ./plugins/buffer`."
         )
+    elif kind != "algorithm":  # whose package may hold several, under another name
+        remedy = (
+            "Install its package: in a checkout, `pip install .` gives every stable plugin, and "
+            '`pip install ".[contrib]"` the others.'
+        )
     else:
         remedy = (
             f"It would be in the package graftwork-{name}: "

@@ -144,6 +144,11 @@ class Feed:
             supply.desk.tell("collated", now.number, groups, list(work.batch.examples), planned)
             if not delivery.is_fresh:
                 work = self._trainer.inherit(work, steps)
+                if groups and work.batch.examples and "sampler_logprobs" not in work.batch.extras:
+                    supply.desk.notify(
+                        f"{self._collate} leaves out the sampler's log-probs, so stale samples are "
+                        "trained as if on-policy. Make sequences with Rollout.sequences()."
+                    )
             elif numbers != [now.number]:  # only that step meets the policy that sampled
                 work = self._trainer.freeze(work, steps)
             found = [now.number - 1 if delivery.is_fresh else version_of(g) for g in groups]
