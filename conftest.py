@@ -13,6 +13,7 @@ import torch
 import workspace
 
 import graftwork as gw
+from graftwork import registry
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -25,15 +26,30 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models lose more to synchronisation than they gain
 
+REFUSALS = pytest.StashKey[list[str]]()
 _present = workspace.present()
 collect_ignore = [  # the packages that depend on a deleted one
     str(_present[name].folder) for name in _present.keys() - workspace.packages().keys()
 ]
 
 
-def skip_if_it_names_a_deleted_plugin(report, text, path):
-    if reason := removed.excuse(text):
+def skip_if_it_names_a_deleted_plugin(report, path, *texts):
+    if reason := next(filter(None, map(removed.excuse, texts)), None):
         report.outcome, report.longrepr = "skipped", (str(path), 1, reason)
+
+
+@pytest.fixture(autouse=True)
+def _refusals(request):
+    """Keeps the core's words for each plugin that it misses, which a test may swallow."""
+    said, word = request.node.stash.setdefault(REFUSALS, []), registry._not_installed
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "_not_installed", lambda *a: said.append(word(*a)) or said[-1])
+        yield
+
+
+def pytest_runtest_setup(item):
+    if reason := removed.lacking(name for m in item.iter_markers("needs") for name in m.args):
+        pytest.skip(reason)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -41,7 +57,9 @@ def pytest_runtest_makereport(item, call):
     report = yield
     if report.failed and call.excinfo:
         text = removed.messages(call.excinfo.value) + report.capstderr  # a child's error is there
-        skip_if_it_names_a_deleted_plugin(report, text, item.path)
+        skip_if_it_names_a_deleted_plugin(
+            report, item.path, text, *item.stash.get(REFUSALS, [])[-1:]
+        )
     return report
 
 
@@ -49,7 +67,7 @@ def pytest_runtest_makereport(item, call):
 def pytest_make_collect_report(collector):
     report = yield
     if report.failed:
-        skip_if_it_names_a_deleted_plugin(report, report.longreprtext, collector.path)
+        skip_if_it_names_a_deleted_plugin(report, collector.path, report.longreprtext)
     return report
 
 

@@ -94,7 +94,7 @@ def algorithms(package):
 
 
 @pytest.mark.timeout(2400)
-@pytest.mark.parametrize("kept", [(), ("sft", "grpo")], ids=["none kept", "two kept"])
+@pytest.mark.parametrize("kept", [(), ("sft", "grpo", "reward")], ids=["none", "some"])
 def test_deleting_algorithms_leaves_a_checkout_that_builds_and_passes(
     kept, checkout, scripts, tmp_path
 ):
@@ -123,7 +123,7 @@ def test_deleting_algorithms_leaves_a_checkout_that_builds_and_passes(
     nox = (sys.executable, "-m", "nox", "--envdir", tmp_path / "nox")
     call(*nox, "--no-venv", "--no-install", "-s", "imports", cwd=checkout, env=variables)
 
-    # With no algorithm, the whole suite is quick. With some, run the files that name another.
+    # With no algorithm, run the whole suite. With some, run the files that name another.
     quoted = re.compile("|".join(f'"{name}"' for p in doomed for name in algorithms(p)))
     files = [f for f in checkout.rglob("test_*.py") if kept and quoted.search(f.read_text("utf-8"))]
     tests = ("--force-venv-backend", "venv", "-s", "tests", "--", "-n", "0", "-q", *files)
@@ -131,4 +131,3 @@ def test_deleting_algorithms_leaves_a_checkout_that_builds_and_passes(
     excused = set(re.findall(r'It names the algorithm "(.*?)", whose folder is gone', report))
     assert excused
     assert not excused & {*kept}
-    print(report)

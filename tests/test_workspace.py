@@ -57,6 +57,8 @@ def test_only_a_deleted_plugin_excuses_a_failure(tmp_path, has_history):
     reason = removed.excuse(missing("gone"), tmp_path)
     assert reason == 'It names the algorithm "gone", whose folder is gone.'
     assert removed.excuse("No module named 'graftwork_gone'", tmp_path)
+    assert '"gone"' in removed.lacking(["kept", "gone"], tmp_path)
+    assert removed.lacking(["kept", "unbuilt"], tmp_path) is None
     for text in (
         *map(missing, ("kept", "unbuilt", "guest")),
         missing("gone") + missing("kept"),

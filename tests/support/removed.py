@@ -23,6 +23,15 @@ def excuse(text, root=workspace.ROOT):
     """Why to skip a test that failed with this text; `None` unless each plugin missed is gone."""
     missed = {*_NOT_INSTALLED.findall(text)}
     missed |= {("package", name.replace("_", "-")) for name in _NOT_IMPORTED.findall(text)}
+    return _reason(missed, root)
+
+
+def lacking(folders, root=workspace.ROOT):
+    """Why to skip a test that needs the plugins of these folders, if one of them is gone."""
+    return next(filter(None, (_reason({("package", name)}, root) for name in folders)), None)
+
+
+def _reason(missed, root):
     if missed and all(_is_gone(kind, name, root) for kind, name in missed):
         named = " and ".join(f'the {kind} "{name}"' for kind, name in sorted(missed))
         return f"It names {named}, whose folder is gone."
