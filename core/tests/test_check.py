@@ -69,6 +69,18 @@ async def graftwork_rollout(task, policy, encoder):
     turns = [await policy.sample(task.prompt_ids) for _ in range(2)]
     return [gw.Rollout([turn], encoder.decode(turn.sampled_ids)) for turn in turns]
 """
+ADDON = """
+import graftwork as gw
+
+@gw.hookimpl
+def graftwork_reward(groups):
+    sizes = [sum(r.sampled_ids) for group in groups for r in group.rollouts]
+    return {"size": [size / 1000 for size in sizes]}
+
+@gw.hookimpl
+def graftwork_loss(scores):
+    return gw.Loss({"bonus": gw.per_token(-0.1 * scores["policy"].entropy)})
+"""
 REWARD = """
 def longer(completions):
     sizes = [len(completion[-1]["content"]) for completion in completions]
@@ -140,6 +152,20 @@ WRONG = {
     ),
     "no help text": ((OFFLINE, '"""Scales the loss."""', ""), ["every option"], "for weight"),
     "no gradient": ((OFFLINE, "/ 50\n", "* 0\n"), ["gradients"], "nothing is learnt"),
+    "a trained model with no gradient": (
+        (OFFLINE, "gw.REFERENCE}", 'gw.REFERENCE, "value": gw.Model(trained=True, num_labels=1)}'),
+        ["gradients"],
+        'The gradient of the model "value" is 0',
+    ),
+    "a slow drift that is not saved": (
+        (
+            OFFLINE,
+            '    state["first"] = state.get("first", len(batch.ids))',
+            '    state["first"] = kept["n"] = kept.get("n", 50) * 1.00001',
+        ),
+        ["law E"],
+        "resumed after step 3 differs",
+    ),
     "a KL that is not 0": (
         (OFFLINE, '"reference"].logprobs)', '"reference"].logprobs - 1)'),
         ["law B"],
@@ -179,6 +205,16 @@ WRONG = {
         ["law A"],
         "beside other groups",
     ),
+    "a reward relative to the longest of its batch": (
+        (REWARD, "size / 100", "size / max(sizes)"),
+        ["law A"],
+        "beside other groups",
+    ),
+    "a reward hook relative to its batch": (
+        (ADDON, "size / 1000", "size / sum(sizes)"),
+        ["law A"],
+        "depend on the groups beside it",
+    ),
     "a reward that trips over an empty reply": (
         (REWARD, "size / 100", "1 / size"),
         ["any completion", "law A"],
@@ -196,6 +232,35 @@ def test_an_unsound_plugin_fails_the_check_for_its_fault(plugin, fault):
     assert [title[: len(start)] for title, start in zip(failed, checks, strict=True)] == checks
 
 
+def test_an_addons_term_needs_a_gradient_of_its_own(plugin):
+    gw.check(plugin(ADDON))
+    with pytest.raises(gw.PluginError, match="Its terms' gradient is 0"):
+        gw.check(plugin(ADDON, ".entropy", ".entropy.detach()", "size / 1000", "0"))
+
+
+def test_an_addon_is_checked_under_the_algorithm_that_it_is_for(plugin, tmp_path):
+    (tmp_path / "host.py").write_text(OFFLINE)
+    addon = plugin(
+        ADDON,
+        "def graftwork_reward",
+        "def _unused",
+        "@gw.hookimpl\ndef _unused",
+        "def _unused",
+        '"policy"].entropy',
+        '"policy"].entropy * scores["reference"].entropy',
+    )
+    with pytest.raises(gw.PluginError, match='the model "reference"'):
+        gw.check(addon)
+    assert "FAILED" not in "".join(gw.check(addon, algorithm=tmp_path / "host.py"))
+
+
+def test_only_a_kl_to_a_reference_must_start_at_0(plugin):
+    teacher = 'lambda options: {"teacher": gw.Model(source=tiny_model(seed=2))}'
+    changes = '{"reference": gw.REFERENCE}', teacher, '"reference"', '"teacher"'
+    source = f"from graftwork.testing import tiny_model\n{OFFLINE}"
+    assert "passed   law B" in "".join(gw.check(plugin(source, *changes)))
+
+
 def test_the_command_takes_options_and_exits_with_1_on_a_failure(plugin, capsys):
     assert main(["check", plugin(OFFLINE), "--weight", "0"]) == 1
     assert "with weight=0" in capsys.readouterr().out
@@ -205,6 +270,9 @@ def test_the_command_takes_options_and_exits_with_1_on_a_failure(plugin, capsys)
 def test_a_first_step_that_the_package_states_is_checked(plugin, tmp_path):
     (tmp_path / "conformance.json").write_text('{"mine": [{"first_step": {"loss": 0.5}}]}')
     with pytest.raises(gw.PluginError, match=r"loss is .* and should be 0\.5"):
+        gw.check(plugin(OFFLINE))
+    (tmp_path / "conformance.json").write_text('{"mien": [{}]}')
+    with pytest.raises(gw.PluginError, match='"mien", which is no plugin'):
         gw.check(plugin(OFFLINE))
 
 

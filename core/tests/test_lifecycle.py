@@ -1,5 +1,6 @@
 """A plugin's status, the packages that a run names, and options that a later core adds."""
 
+import importlib
 import json
 from importlib.metadata import version
 
@@ -96,6 +97,12 @@ def test_a_run_names_its_packages_and_what_they_need_but_no_secret(install, trai
     for name in ("graftwork", "torch", "pytest", "iniconfig"):
         assert f"{name}=={version(name)}" in lines
     assert not any(word in text for word in ("secret", "hypothesis", "unused"))
+
+
+def test_a_plugin_that_is_passed_as_a_module_is_known_by_its_package(install, train):
+    run = train(importlib.import_module(f"graftwork_{install('passed')}"), ROWS)
+    assert "graftwork-passed==2.5" in (run.output_dir / "requirements.txt").read_text()
+    assert "passed is experimental" in notices(run)[0]
 
 
 def test_an_option_that_a_later_core_adds_gives_way_to_a_plugins(install, monkeypatch):

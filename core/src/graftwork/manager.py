@@ -169,7 +169,10 @@ class Hooks:
                         f"It may ask for any of {', '.join(offered)}."
                     )
         if not found:
-            raise PluginError(f"{prefix} has no hooks. Mark them with @graftwork.hookimpl.")
+            raise PluginError(
+                f"{prefix} has no hooks. Mark them with @graftwork.hookimpl.\n"
+                "A reward function is named as file.py:function."
+            )
 
     def has(self, hook: str) -> bool:
         """Under any options."""

@@ -7,6 +7,8 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -70,12 +72,12 @@ def _info(point: metadata.EntryPoint, kind: str) -> PluginInfo:
 
 def lifecycle_notices(used: Iterable[tuple[str, str, Mapping[str, str]]]) -> list[str]:
     """For plugins by kind, name and package: one on the experimental, and one on each retired."""
-    infos = [
-        _info(point, kind)
-        for kind, name, packages in used
-        if packages
-        for point in metadata.entry_points(group=f"graftwork.{kind}s", name=name)
-    ]
+    infos = []
+    for kind, name, packages in used:
+        points = metadata.entry_points(group=f"graftwork.{kind}s") if packages else ()
+        own = (point for point in points if point.dist and point.dist.name in packages)
+        found = next(chain((point for point in points if point.name == name), own), None)
+        infos += [_info(found, kind)] if found else []
     notices = [
         f"{info.name} is retired: {info.distribution} {info.version} keeps working, and gets no "
         f"more releases.{f' Use {info.replacement} instead.' if info.replacement else ''}"
@@ -116,7 +118,7 @@ def load(kind: str, reference: Any) -> tuple[Any, dict[str, str]]:
     if isinstance(reference, Path):
         reference = str(reference)
     if not isinstance(reference, str):
-        return reference, {}
+        return reference, _package_of(reference)
     if reference.endswith(".py"):
         return _import(reference), {}
     if ":" not in reference:
@@ -125,7 +127,22 @@ def load(kind: str, reference: Any) -> tuple[Any, dict[str, str]]:
     module = _import(location)
     if not hasattr(module, name):
         raise PluginError(f'{location} defines no "{name}".{suggest(name, vars(module))}')
-    return getattr(module, name), {}
+    return getattr(module, name), _package_of(module)
+
+
+def _package_of(target: Any) -> dict[str, str]:
+    """For a plugin that is installed, but was not named by its entry point."""
+    module = (
+        target.__name__ if isinstance(target, ModuleType) else getattr(target, "__module__", "")
+    )
+    return dict(_providing(str(module).partition(".")[0]))
+
+
+@cache
+def _providing(module: str) -> tuple[tuple[str, str], ...]:
+    points = (point for point in metadata.entry_points() if point.group.startswith("graftwork."))
+    homes = (point.dist for point in points if point.module.partition(".")[0] == module)
+    return tuple({home.name: home.version for home in homes if home}.items())
 
 
 def import_object(reference: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 
 import graftwork as gw
 from graftwork.run.recipe import load_algorithm
-from graftwork.run.values import convert
+from graftwork.run.values import build, convert
 from graftwork.testing._models import tiny_model, tiny_tokenizer
 from graftwork.testing._subject import Subject
 
@@ -100,15 +101,30 @@ class Sampled:
 class Result:
     lines: list[dict[str, float]]
     weights: torch.Tensor
+    folder: Path
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return dict(json.loads((self.folder / "run.json").read_bytes()))
+
+
+@attrs.frozen
+class _Stated:
+    first_step: dict[str, float]
 
 
 class Bench:
     def __init__(self, subject: Subject, case: Mapping[str, Any], folder: Path) -> None:
         self.subject, self.folder, self._numbers = subject, folder, itertools.count()
-        self.case = {name: value for name, value in case.items() if name != "first_step"}
-        self.expected: Mapping[str, float] = case.get("first_step", {})
-        is_own = subject.plugin.kind == "algorithm"
-        self.algorithm = load_algorithm(subject.reference)[1] if is_own else Host.algorithm
+        self.case, kind = dict(case), subject.plugin.kind
+        stated = {"first_step": self.case.pop("first_step", {})}
+        self.expected = build(_Stated, stated).first_step
+        if "num_train_epochs" in case:
+            raise gw.OptionError("The kit counts in steps. Give max_steps for num_train_epochs.")
+        self._host = Host()
+        if kind != "algorithm" and "algorithm" in case:
+            self._host = convert(self.case.pop("algorithm"), Any)
+        self.algorithm = load_algorithm(subject.reference if kind == "algorithm" else self._host)[1]
         hooks = dir(subject.plugin.target)
         self.samples_itself = "graftwork_rollout" in hooks or "rollout" in case
 
@@ -146,23 +162,25 @@ class Bench:
         watchers = list(changes.get("plugins", ()))
         if kind == "rollout":
             options["rollout"] = reference
-        if added := watchers + [reference] * (kind == "addon"):
+        if added := watchers + [reference] * (kind == "addon" and reference is not None):
             options["plugins"] = [*_listed(options.get("plugins")), *added]
-        return reference if kind == "algorithm" else Host(), options
+        return reference if kind == "algorithm" else self._host, options
 
-    def train(self, **changes: Any) -> Result:
+    def train(self, *, without_it: bool = False, **changes: Any) -> Result:
         if "dataset" not in self.case and not hasattr(
             self.subject.plugin.target, "graftwork_dataset"
         ):
             changes = {"dataset": self._rows, **changes}
         changes.setdefault("output_dir", self.folder / f"run-{next(self._numbers)}")
         with self.subject.fresh() as reference:
-            algorithm, options = self._options(reference, changes)
+            algorithm, options = self._options(None if without_it else reference, changes)
+            if without_it:
+                own = self.subject.plugin.name.replace("-", "_")
+                options = {n: v for n, v in options.items() if n.partition(".")[0] != own}
             run = gw.train(algorithm, **options)
         lines = [{k: v for k, v in line.items() if k != "step_time"} for line in run.metrics]
-        return Result(
-            lines, torch.cat([p.detach().cpu().flatten() for p in run.model.parameters()])
-        )
+        weights = torch.cat([p.detach().cpu().flatten() for p in run.model.parameters()])
+        return Result(lines, weights, run.output_dir)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,8 +1,13 @@
 """The checks that train. Each raises `Failure` with what its author needs to know."""
 
 import shutil
+from functools import partial
 from math import isclose, isnan
 from typing import Any
+
+import attrs
+import torch
+from safetensors.torch import load_file
 
 import graftwork as gw
 from graftwork.errors import SplitError
@@ -25,7 +30,7 @@ def _difference(first: Result, second: Result, tolerance: float) -> str | None:
             if not (
                 isclose(a, b, rel_tol=10 * tolerance, abs_tol=tolerance) or (isnan(a) and isnan(b))
             ):
-                return f"at step {ours['step']}, {name} is {a:.6g} in one and {b:.6g} in the other"
+                return f"at step {ours['step']}, {name} is {a:.8g} in one and {b:.8g} in the other"
     if (gap := float((first.weights - second.weights).abs().max())) > tolerance / 10:
         return f"the weights end up to {gap:.2g} apart"
     return None
@@ -39,20 +44,45 @@ def _compare(
     if found and (noise := _difference(first, bench.train(**usual), tolerance)):
         raise Failure(
             f"Two equal runs differ: {noise}.\nDraw random numbers from the global generators of "
-            "Python, NumPy or torch, which the core seeds, and do not read the clock."
+            "Python, NumPy or torch, which the core seeds. Do not read the clock, or keep "
+            "anything in another module."
         )
     return found
 
 
+def _has(bench: Bench, hook: str) -> bool:
+    return hasattr(bench.subject.plugin.target, hook)
+
+
+def _idle_models(result: Result) -> list[str]:
+    """The trained models of which AdamW has seen no gradient. A checkpoint has only those."""
+    moved: dict[str, bool] = {}
+    for file in result.folder.glob("checkpoint-3/training*.safetensors"):
+        for key, tensor in load_file(file).items():
+            name, has_moved = key.partition("/")[0], key.endswith("/exp_avg") and bool(tensor.any())
+            moved[name] = moved.get(name, False) or has_moved
+    return [name for name in moved if not moved[name] and name != "reference"]
+
+
 def gradients(bench: Bench) -> None:
     """gradients are finite and not 0"""
+    usual: dict[str, Any] = {"max_steps": 3, "save_steps": 3, "optim": "adamw_torch"}
+    usual |= {"learning_rate": 0.003}
     try:
-        lines = bench.train(max_steps=3).lines
+        result = bench.train(**usual)
     except SplitError as error:
         raise Failure("It cannot train, for the reason given under law A.") from error
-    if not any(line["grad_norm"] for line in lines):
+    idle = "The gradient" if not any(line["grad_norm"] for line in result.lines) else None
+    idle = idle or next((f'The gradient of the model "{n}"' for n in _idle_models(result)), None)
+    is_extra = bench.subject.plugin.kind == "addon" and _has(bench, "graftwork_loss")
+    if is_extra and any(name.startswith("loss/") for name in result.lines[-1]):
+        alone = bench.train(**usual, without_it=True)
+        idle = idle or (
+            "Its terms' gradient" if torch.equal(alone.weights, result.weights) else None
+        )
+    if idle:
         raise Failure(
-            "The gradient is 0 in each of three steps, so nothing is learnt.\nLook for a mask or "
+            f"{idle} is 0 in each of three steps, so nothing is learnt.\nLook for a mask or "
             "support that is false everywhere, a stray detach(), or terms that cancel."
         )
     if (
@@ -80,7 +110,7 @@ def gradients(bench: Bench) -> None:
 
 def law_a(bench: Bench) -> None:
     """law A: the gradient is the same however a step is split"""
-    usual = {"microbatch_tokens": 100_000}
+    usual: dict[str, Any] = {"microbatch_tokens": 100_000}
     whole = bench.train(**usual)
     for budget in (1, 70):
         if found := _compare(bench, usual, whole, bench.train(microbatch_tokens=budget)):
@@ -89,6 +119,25 @@ def law_a(bench: Bench) -> None:
                 "\ngraftwork_loss sees only some examples at a time. Return unreduced values and "
                 "metrics, and take any mean, count or maximum in graftwork_before_step."
             )
+    if _has(bench, "graftwork_reward") and not _has(bench, "graftwork_select"):
+        among, alone = _FirstRewards(), _FirstRewards()
+        for size, watcher in ((6, among), (1, alone)):
+            bench.train(max_steps=1, batch_size=size, plugins=[watcher])
+        if not all(map(partial(isclose, abs_tol=1e-4), among.rewards, alone.rewards)):
+            raise Failure(
+                "A group's rewards depend on the groups beside it, and each process and explorer "
+                "rewards only its own.\nCompare groups in graftwork_operate or in collate."
+            )
+
+
+class _FirstRewards:
+    def __init__(self) -> None:
+        self.rewards: list[float] = []
+
+    @gw.hookimpl
+    def graftwork_operate(self, groups: list[gw.Group]) -> list[gw.Group]:
+        self.rewards = self.rewards or [rollout.reward or 0.0 for rollout in groups[0].rollouts]
+        return groups
 
 
 class _Gaps:
@@ -111,7 +160,9 @@ def law_b(bench: Bench) -> None:
     # Metrics by the names that say so. An algorithm with a teacher may mean another KL by "kl".
     has_other = any(value == "ANOTHER_MODEL" for value in bench.case.values())
     zeros = [n for n in line if n.startswith("clip_ratio/") or "clipfrac" in n or "approxkl" in n]
-    zeros += ["kl", "objective/kl", "rewards/chosen", "rewards/rejected"] * _has_reference(bench)
+    zeros += ["kl", "objective/kl", "rewards/chosen", "rewards/rejected"] * (
+        "reference" in plain.record["models"]
+    )
     expected = {name: 0.0 for name in zeros if name in line and not has_other} | {**bench.expected}
     for name, value in expected.items():
         if name not in line or not isclose(line[name], value, rel_tol=1e-4, abs_tol=1e-5):
@@ -139,19 +190,14 @@ def law_b(bench: Bench) -> None:
         _check_truncation(bench)
 
 
-def _has_reference(bench: Bench) -> bool:
-    models = bench.algorithm.models
-    return callable(models) or models.get("reference") == gw.REFERENCE
-
-
 def _check_truncation(bench: Bench) -> None:
-    usual = {"max_steps": 1, "top_k": 3, "temperature": 0.6}
+    usual: dict[str, Any] = {"max_steps": 1, "top_k": 3, "temperature": 0.6}
     try:
         cut = bench.train(**usual)
     except gw.OptionError:  # refusing top_k is as good
         return
     whole = bench.train(**usual, rollout=Sampled("full_logprobs"))
-    if _difference(Result([], cut.weights), Result([], whole.weights), 5e-6):
+    if _difference(attrs.evolve(cut, lines=[]), attrs.evolve(whole, lines=[]), 5e-6):
         raise Failure(
             "Under top_k, the first step depends on the sampler's log-probs, which are normalised "
             'over fewer tokens, so the ratio is not 1.\nCompare with scores["policy"].old_logprobs'
@@ -171,14 +217,19 @@ def law_e(bench: Bench) -> None:
                 shutil.copytree(event.output_dir, copied, ignore=shutil.ignore_patterns(".lock"))
 
     usual: dict[str, Any] = {"model": model, "max_steps": 5, "save_steps": 3}
+    usual |= {name: bench.case[name] for name in ("max_steps", "save_steps") if name in bench.case}
     usual |= {"optim": "adamw_torch", "learning_rate": 0.003}
     unbroken = bench.train(**usual, callbacks=[Copy()])
+    steps = [int(path.name.partition("-")[2]) for path in copied.glob("checkpoint-*")]
+    if not steps or steps[0] == len(unbroken.lines):
+        raise Failure("The run has no checkpoint before its end. Set save_steps below max_steps.")
     resumed = bench.train(**usual, output_dir=copied, resume=True)
-    if found := _compare(bench, usual, unbroken, resumed, 1e-5):
+    tolerance = 0 if unbroken.record["device"] == "cpu" else 1e-5  # only a CPU repeats itself
+    if found := _compare(bench, usual, unbroken, resumed, tolerance):
         raise Failure(
-            f"A run that is resumed after step 3 differs from an unbroken one: {found}.\nWhatever "
-            "outlasts a step must be in the hook's `state`: checkpoints keep no variable of a "
-            "module or an object. Take the step's number from `step`."
+            f"A run that is resumed after step {steps[0]} differs from an unbroken one: {found}.\n"
+            "Whatever outlasts a step must be in the hook's `state`: checkpoints keep no "
+            "variable of a module or an object. Take the step's number from `step`."
         )
 
 

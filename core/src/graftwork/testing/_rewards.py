@@ -10,7 +10,7 @@ from graftwork.testing._laws import Failure
 from graftwork.testing._models import tiny_tokenizer
 from graftwork.testing._subject import Subject
 
-_REPLIES = ("2", "", "<think>so</think> It is 11", " \n", "Größe ∞ 😀", "no " * 200, '{"a": [1')
+_REPLIES = ("2", "", "<think>so</think> It is 11", " \n", "Größe ∞ 😀", '{"a": [1')
 
 
 class Scoring:
@@ -22,7 +22,7 @@ class Scoring:
                 'Give a reward\'s rows as a list, under "dataset" in conformance.json.'
             )
 
-    def groups(self, *, chat: bool) -> list[gw.Group]:
+    def groups(self, *, chat: bool, replies: tuple[str, ...] = _REPLIES) -> list[gw.Group]:
         tokenizer, groups = tiny_tokenizer(), []
 
         def message(role: str, text: Any) -> Any:
@@ -30,7 +30,7 @@ class Scoring:
 
         for number, columns in enumerate(self._rows[:3]):
             rollouts = []
-            for reply in (*_REPLIES, str(columns.get("answer", "3"))):
+            for reply in (*replies, "no " * 90 * (number + 1), str(columns.get("answer", "3"))):
                 ids = [*tokenizer.encode(reply), tokenizer.eos_token_id]
                 known: Any = {"context_ids": [1], "policy_version": 0, "finish_reason": "stop"}
                 turn = gw.Turn(sampled_ids=ids, logprobs=[0.0] * len(ids), **known)
@@ -47,15 +47,18 @@ class Scoring:
     def working(self) -> list[gw.Group]:
         """Conversations or, for a reward that takes only those, plain texts."""
         try:
-            self.score(groups := self.groups(chat=True))
+            self.score(self.groups(chat=True, replies=()))
+        except gw.PluginError:
+            groups = self.groups(chat=False)
+        else:
+            groups = self.groups(chat=True)
+        try:
+            self.score(groups)
         except gw.PluginError as error:
-            try:
-                self.score(groups := self.groups(chat=False))
-            except gw.PluginError:
-                raise Failure(
-                    f"{error}\nIt was given empty, long and malformed completions, as messages and "
-                    "as text. If it needs other columns, put rows in conformance.json."
-                ) from error
+            raise Failure(
+                f"{error}\nIt was given ordinary, empty, long and malformed completions. If it "
+                "needs other columns, put rows in conformance.json."
+            ) from error
         return groups
 
 

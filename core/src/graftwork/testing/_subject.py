@@ -14,7 +14,7 @@ import attrs
 
 from graftwork import registry
 from graftwork.errors import PluginError, suggest
-from graftwork.manager import Plugin, load_plugin
+from graftwork.manager import Plugin, blame, load_plugin
 
 CASES = "conformance.json"
 
@@ -36,8 +36,12 @@ class Subject:
         try:
             named, name = json.loads(file.read_bytes()), self.plugin.name
             cases = named.get(f"{name} ({self.plugin.kind})", named.get(name, [{}]))
+            known = {name, *(info.name for info in registry.plugins())}
+            strays = [key for key in named if key.partition(" (")[0] not in known]
         except (ValueError, AttributeError, RecursionError) as error:
             raise PluginError(f"{file} cannot be read: {error}.\n{remedy}") from error
+        for key in strays if self.plugin.packages or suggest(name, strays) else ():
+            raise PluginError(f'{file} has cases for "{key}", which is no plugin. Correct it.')
         is_list = isinstance(cases, list) and all(isinstance(case, dict) for case in cases)
         if not cases or not (is_list or isinstance(cases, str)):
             raise PluginError(f'{file} has no options for "{self.plugin.name}".\n{remedy}')
@@ -48,7 +52,11 @@ class Subject:
     def fresh(self) -> Iterator[Any]:
         """The reference, as a new process would have it: with no module's variables changed."""
         if not isinstance(self.reference, str | Path | ModuleType):
-            yield copy.deepcopy(self.reference)
+            with blame(
+                "Copying the plugin, so that each run starts with it as it is now,", copy.deepcopy
+            ):
+                copied = copy.deepcopy(self.reference)
+            yield copied
             return
         before = _forget(self.package)
         try:
@@ -81,7 +89,11 @@ def subjects(reference: Any) -> list[Subject]:
         plugin = load_plugin(kind, reference)
         plugin.kind = kind or _kind(plugin.target)
         target = plugin.target
-        module = target.__name__ if isinstance(target, ModuleType) else target.__module__
+        module = (
+            target.__name__
+            if isinstance(target, ModuleType)
+            else getattr(target, "__module__", "builtins")
+        )
         package = module.partition(".")[0]
         found.append(Subject(reference, plugin, package if package not in _KEPT else None))
     return found
@@ -91,7 +103,7 @@ _KEPT = ("__main__", "graftwork", "builtins", "functools")
 
 
 def _kind(target: Any) -> str:
-    if hasattr(target, "algorithm"):
+    if hasattr(target, "algorithm") or hasattr(target, "graftwork_collate"):
         return "algorithm"
     for kind in ("learner", "sampler", "buffer", "launch", "rollout"):
         if hasattr(target, f"graftwork_{kind}"):

@@ -33,7 +33,8 @@ def load_reward(reference: Any) -> Plugin:
             "file.py:function, module:function, an installed name or a reward model."
         )
     inner = getattr(target, "func", target)  # of a functools.partial
-    name = reference if package else getattr(inner, "__name__", type(inner).__name__)
+    is_entry_point = package and isinstance(reference, str) and ":" not in reference
+    name = reference if is_entry_point else getattr(inner, "__name__", type(inner).__name__)
     return Plugin(name, target, package, kind="reward")
 
 
