@@ -92,6 +92,7 @@ def script(tmp_path, model_folder, monkeypatch):
         ("kto", [*LABELLED, {"prompt": "z:", "completion": "w", "label": False}], WHOLE),
         ("kto", PAIRS, f"{WHOLE} --loss_type apo_zero_unpaired"),
         ("sft", TALKS, ACCUMULATED),
+        ("sft", ANSWERS, f"{ACCUMULATED} --shuffle_dataset"),
         ("sft", chats(ANSWERS), ACCUMULATED),
         ("sft", ALPACA, f"{WHOLE} --dataset_text_field body --max_length 6"),
         ("dpo", chats(PAIRS[:4]), ACCUMULATED),

@@ -25,6 +25,7 @@ _USAGE = (
     f"graftwork trl {'|'.join(_TRAINERS)} [--config FILE.yaml] [--print-native] "
     "[--OPTION VALUE ...]"
 )
+_LAUNCHING = {"--accelerate_config", "--num_processes", "--num_machines", "--config_file"}
 _OVERLONG = {"max_completion_len": 1280, "soft_punish_cache": 256}
 """What TRL's command line means by `get_soft_overlong_punishment`."""
 
@@ -80,6 +81,11 @@ def main(argv: list[str]) -> None:
     algorithm, *flags = argv
     if algorithm not in _TRAINERS:
         raise gw.OptionError(f'TRL has no script "{algorithm}" that runs here.\nUse {_USAGE}')
+    for name in _LAUNCHING & {flag.partition("=")[0] for flag in flags}:
+        raise gw.OptionError(
+            f"{name} is for `accelerate launch`, which is not used here.\n"
+            "Use --print-native, and then `graftwork train` with --num_processes and --strategy."
+        )
     own = [flag for flag in flags if flag not in ("--print-native", "--print_native")]
     kind, is_online = _TRAINERS[algorithm], algorithm in ("grpo", "rloo")
     first = _Rewarded if is_online else _scripting.ScriptArguments

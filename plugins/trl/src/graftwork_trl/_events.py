@@ -14,7 +14,7 @@ import graftwork as gw
 from graftwork_trl._pace import Pace, interval
 
 if TYPE_CHECKING:
-    from graftwork_trl._trainer import Trainer
+    from graftwork_trl._holder import Holder
 
 Line = Mapping[str, float]
 _INSIDE_A_STEP = (
@@ -34,7 +34,8 @@ def checked(callback: Any) -> Any:
             f"The callback {name} is no transformers.TrainerCallback. Make it one."
         )
     for event in _INSIDE_A_STEP:
-        if getattr(type(callback), event) is not getattr(TrainerCallback, event):
+        idle = (getattr(kind, event) for kind in (TrainerCallback, transformers.ProgressCallback))
+        if getattr(type(callback), event) not in idle:  # the latter only draws a second bar
             raise gw.PluginError(
                 f"The callback {name} has {event}, which would never be called.\n"
                 "Use on_step_end or on_evaluate."
@@ -42,7 +43,7 @@ def checked(callback: Any) -> Any:
     return callback
 
 
-def call(trainer: "Trainer", event: str, **arguments: Any) -> None:
+def call(trainer: "Holder", event: str, **arguments: Any) -> None:
     offered = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
     for callback in trainer._callbacks:
         if type(callback) is not transformers.EarlyStoppingCallback:  # which became options
@@ -56,7 +57,7 @@ class TrainerCallbacks:
     """The run's one callback. It is not called in other processes, nor for steps taken earlier,
     so `replay` brings the state up to date from metrics.jsonl."""
 
-    def __init__(self, trainer: "Trainer", pace: Pace, save_steps: int) -> None:
+    def __init__(self, trainer: "Holder", pace: Pace, save_steps: int) -> None:
         self._trainer, self._pace, self._save_steps = trainer, pace, save_steps
         self._state, self._args = trainer.state, trainer.args
         self.has_begun = False
@@ -121,7 +122,7 @@ class TrainerCallbacks:
         self.replay(
             event.output_dir, [{k: v for k, v in n.items() if v is not None} for n in lines]
         )
-        self._trainer._model, self._trainer._tokenizer = event.model, event.tokenizer
+        self._trainer._adopt(event.model, event.tokenizer)
         self.has_begun = True
         call(self._trainer, "on_train_begin")
         self._begin(is_first=True)

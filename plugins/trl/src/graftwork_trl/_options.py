@@ -10,7 +10,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 import graftwork as gw
 from graftwork_trl import _fields
-from graftwork_trl._configs import Config, DPOConfig, Grouped, PPOConfig
+from graftwork_trl._configs import Config, DPOConfig, Grouped, PPOConfig, SFTConfig
 from graftwork_trl._notices import unsupported
 
 Options = dict[str, Any]
@@ -19,6 +19,11 @@ _SPELLINGS: dict[str, dict[str, Any]] = {
     "scale_rewards": {"true": "group", "false": "none"},
     "max_grad_norm": {"none": 0},
     "top_k": {"none": 0},
+    "optim": {"paged_adamw_32bit": "adamw_torch"},  # the same steps; paging only moves memory
+}
+_CHOICES = {
+    "optim": ("adamw_torch_fused", "adamw_torch", "sgd"),
+    "lr_scheduler_type": ("linear", "cosine", "constant", "constant_with_warmup"),
 }
 _INERT_LOADING = ("device_map", "attn_implementation", "use_kernels", "use_cache")
 _SMOOTHED = {"exo_pair", "robust", "udpo", "aot", "aot_unpaired"}
@@ -30,6 +35,14 @@ def computing(algorithm: str, args: Config, declared: type[Config]) -> tuple[Opt
     options, inert = _fields.sort(algorithm, given)
     for name in options.keys() & _SPELLINGS.keys():
         options[name] = _SPELLINGS[name].get(str(options[name]).lower(), options[name])
+    for name, choices in _CHOICES.items():
+        if options.get(name, choices[0]) not in choices:
+            raise unsupported(name, options[name], f"Use one of {', '.join(choices)}.")
+    if given.get("optim") == "paged_adamw_32bit":
+        inert.append("optim's paging")
+    if isinstance(args, SFTConfig) and _is_prepared(args):
+        options["max_length"] = None  # TRL cuts rows only while it prepares them
+        inert.remove("dataset_kwargs")
     options["learning_rate"] = args.learning_rate
     options["precision"] = "auto" if args.bf16 or args.fp16 else "fp32"
     if given.get("activation_checkpointing"):
@@ -58,6 +71,12 @@ def computing(algorithm: str, args: Config, declared: type[Config]) -> tuple[Opt
     return options, inert
 
 
+def _is_prepared(args: SFTConfig) -> bool:
+    return isinstance(args.dataset_kwargs, dict) and bool(
+        args.dataset_kwargs.get("skip_prepare_dataset")
+    )
+
+
 def _smoothing(args: DPOConfig, options: Options, inert: list[str]) -> None:
     """TRL does not smooth `sigmoid`, and Graftwork does."""
     losses = {args.loss_type} if isinstance(args.loss_type, str) else set(args.loss_type)
@@ -79,7 +98,7 @@ def _grouped(args: Grouped, given: Options, options: Options, inert: list[str]) 
         inert += entropy
 
 
-def order(args: Config, *, is_stream: bool) -> bool:
+def order(args: Config, *, is_stream: bool, is_shuffled: bool) -> bool:
     """Whether the rows are shuffled."""
     strategy = args.train_sampling_strategy
     if strategy not in ("random", "sequential"):
@@ -88,7 +107,7 @@ def order(args: Config, *, is_stream: bool) -> bool:
     asked = bool(getattr(args, "shuffle_dataset", False))
     if isinstance(args, Grouped):
         return asked and strategy == "random"
-    return asked or (strategy == "random" and not is_stream)
+    return (asked and not is_shuffled) or (strategy == "random" and not is_stream)
 
 
 def loading(args: Config, model: Any, quantization: Any) -> tuple[Options, list[str]]:
@@ -153,7 +172,7 @@ def keeping(args: Config, callbacks: list[Any]) -> Options:
                 "Early stopping and keeping the best model need evaluations. Set eval_strategy."
             )
         return options
-    if is_judged or args.metric_for_best_model:
+    if is_judged or (args.metric_for_best_model and args.save_strategy != "no"):
         options["metric_for_best_model"] = args.metric_for_best_model or "loss"
         options["load_best_model_at_end"] = args.load_best_model_at_end
         options["greater_is_better"] = args.greater_is_better

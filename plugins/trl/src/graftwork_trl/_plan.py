@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
 from functools import cache
 from math import ceil
@@ -69,6 +69,8 @@ class Plan:
             self.told.add("stop")
 
     def evaluating(self, args: Config, dataset: Any) -> dict[str, Any]:
+        if self.algorithm == "kto":
+            dataset = _rows.in_kto_order(dataset, None)
         dataset, shape = _rows.shaped(self.algorithm, args, dataset, self.formatting_func)
         rows = dataset if isinstance(dataset, Sized) else list(dataset)
         size = args.per_device_eval_batch_size
@@ -81,10 +83,14 @@ class Plan:
         _rows.first_row(dataset)
         if self.algorithm == "kto":
             dataset = _rows.in_kto_order(dataset, args.seed)
+            held_out = _rows.in_kto_order(held_out, None)
+        is_shuffled = _rows.is_shuffled_once(args, dataset)
+        if is_shuffled:
+            dataset = dataset.shuffle(seed=args.seed)
         dataset, shape = _rows.shaped(self.algorithm, args, dataset, self.formatting_func)
         steps = pace(args, None if is_stream else len(dataset))
         options |= {"dataset": dataset, **shape, **steps.options}
-        options["shuffle"] = _options.order(args, is_stream=is_stream)
+        options["shuffle"] = _options.order(args, is_stream=is_stream, is_shuffled=is_shuffled)
         if options.get("warmup_steps", 0) >= 1:
             options["warmup_steps"] = int(options["warmup_steps"]) * steps.stride
 
@@ -102,6 +108,11 @@ class Plan:
             if held_out is None:
                 raise gw.OptionError(
                     "eval_strategy is set, but there is no eval_dataset. Give one."
+                )
+            if isinstance(held_out, Mapping):
+                raise gw.OptionError(
+                    "eval_dataset has several datasets, and a run evaluates on one.\nGive one, or "
+                    'set eval_strategy to "no" and call evaluate, which takes them all.'
                 )
             held_out, own = _rows.shaped(self.algorithm, args, held_out, self.formatting_func)
             if own.get("completion_only_loss") != shape.get("completion_only_loss"):

@@ -114,14 +114,21 @@ def _formatted(
     return [{"text": formatter(row)} for row in dataset]
 
 
-def in_kto_order(dataset: Any, seed: int) -> Any:
-    """TRL's KTO takes pairs apart and shuffles once, before its sequential sampler sees a row."""
-    if not isinstance(dataset, datasets.Dataset):
+def is_shuffled_once(args: Config, dataset: Any) -> bool:
+    """Whether every epoch has the order of one `Dataset.shuffle`."""
+    is_asked = isinstance(args, SFTConfig) and args.shuffle_dataset
+    is_kept = args.train_sampling_strategy == "sequential"
+    return is_asked and is_kept and isinstance(dataset, datasets.Dataset)
+
+
+def in_kto_order(dataset: Any, seed: int | None) -> Any:
+    """TRL's KTO takes pairs apart, and shuffles the rows that it trains on once, by `seed`."""
+    if not isinstance(dataset, datasets.Dataset) or not len(dataset):
         return dataset
     row = dataset[0]
     if "chosen" in row and "rejected" in row and type(row.get("prompt")) is type(row["chosen"]):
         dataset = dataset.map(_unpaired, batched=True, remove_columns=["chosen", "rejected"])
-    return dataset.shuffle(seed=seed)
+    return dataset if seed is None else dataset.shuffle(seed=seed)
 
 
 def _unpaired(batch: Mapping[str, list[Any]]) -> dict[str, list[Any]]:

@@ -1,4 +1,4 @@
-"""What the trainers share: the part of `transformers.Trainer` that scripts use."""
+"""What a trainer does: train, evaluate, save and upload."""
 
 import copy
 import dataclasses
@@ -9,152 +9,26 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import Any
 
 import accelerate  # type: ignore[import-untyped]
+import peft
 import transformers
 from huggingface_hub import HfApi
+from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers.trainer_utils import TrainOutput
 
 import graftwork as gw
 from graftwork_trl import _events, _storage
-from graftwork_trl._configs import Config
+from graftwork_trl._holder import Holder
 from graftwork_trl._notices import say
 from graftwork_trl._plan import Plan
+from graftwork_trl._rewarding import with_state
 
-_TRL_METHODS = (
-    *("_compute_", "_prepare_", "_generate", "_calculate_", "_get_per_token", "_tokenize"),
-    *("tokenize_row", "compute_ref", "get_batch_", "bco_loss", "forward"),
-)
 _CARD = ("dataset_name", "model_name", "tags")
 
 
-class Accelerator:
-    """The part of Accelerate's that is not about a training loop."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(accelerate.PartialState(), name)
-
-    def unwrap_model(self, model: Any, **_: Any) -> Any:
-        return accelerate.utils.extract_model_from_parallel(model)
-
-
-class Trainer:
-    _algorithm: ClassVar[str]
-    _config: ClassVar[type[Config]]
-
-    def __init_subclass__(cls) -> None:
-        if cls.__module__.startswith("graftwork_trl."):
-            return
-        for parent in (p for p in cls.__mro__ if not p.__module__.startswith("graftwork_trl.")):
-            for name in (n for n in vars(parent) if not hasattr(Trainer, n)):
-                if hasattr(transformers.Trainer, name) or name.startswith(_TRL_METHODS):
-                    raise gw.PluginError(
-                        f"{cls.__name__} overrides {name}, which would never be called.\n"
-                        "Write the change as a plugin: `graftwork new NAME` starts one."
-                    )
-
-    def _set_up(self, given: dict[str, Any], **others: Any) -> None:
-        """`given` has the constructor's arguments. Those that are not taken here are refused."""
-        given = {k: v for k, v in given.items() if k not in ("self", "__class__", *others)}
-        names = ("model", "peft_config", "quantization_config", "formatting_func")
-        self._plan = Plan(
-            algorithm=self._algorithm,
-            declared=self._config,
-            tokenizer=given.pop("processing_class"),
-            others=others,
-            **{name: given.pop(name, None) for name in names},
-        )
-        self.args = self._own_config(given.pop("args"))
-        self.train_dataset, self.eval_dataset = (
-            given.pop("train_dataset"),
-            given.pop("eval_dataset"),
-        )
-        self._callbacks = [_events.checked(callback) for callback in given.pop("callbacks") or ()]
-        for name, value in given.items():
-            if value is not None and not (name == "optimizers" and not any(value)):
-                raise gw.OptionError(
-                    f"{name} is not supported, and ignoring it would change the result.\n"
-                    "Remove it. The README of graftwork-trl says what takes its place."
-                )
-        if self._plan.model is None or self.train_dataset is None:
-            raise gw.OptionError("A trainer needs model and train_dataset. Give both.")
-        self._plan.computing(self.args)  # a refusal should not wait for `train`
-        self.accelerator, self.hub_model_id = Accelerator(), self.args.hub_model_id
-        self.state, self.control = self._new_state(), transformers.TrainerControl()
-        self._model: Any = None
-        self._tokenizer: Any = self._plan.tokenizer
-        self._start: Plan | None = None
-        """How the latest run began."""
-        self._reference: Any = None
-        self._folder: Path | None = None
-        self._written: set[Path] = set()
-        _events.call(self, "on_init_end")
-
-    def _own_config(self, args: Any) -> Any:
-        if args is None:
-            model = self._plan.model
-            name = Path(str(getattr(model, "name_or_path", model))).name
-            return self._config(f"{name}-{self._config.__name__.removesuffix('Config')}")
-        if isinstance(args, self._config):
-            return args
-        if isinstance(args, Config) or not isinstance(args, transformers.TrainingArguments):
-            raise gw.OptionError(
-                f"args is a {type(args).__name__}. Give a graftwork_trl.{self._config.__name__}."
-            )
-        if type(args).__module__.startswith("trl."):
-            raise gw.OptionError(f"args is TRL's. Import {type(args).__name__} from graftwork_trl.")
-        fields = dataclasses.fields(transformers.TrainingArguments)
-        return self._config(**{f.name: getattr(args, f.name) for f in fields if f.init})
-
-    def _new_state(self) -> transformers.TrainerState:
-        return transformers.TrainerState(
-            is_world_process_zero=self.is_world_process_zero(),
-            is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
-        )
-
-    def is_world_process_zero(self) -> bool:
-        return os.environ.get("RANK", "0") == "0"
-
-    @property
-    def model(self) -> Any:
-        """The trained model. Before `train`, asking for it loads it, and that object is trained."""
-        if self._model is None:
-            tokenizer = self.processing_class
-            self.model = self._plan.load(self.args, adapted=True)
-            self._plan.tokenizer = tokenizer
-        return self._model
-
-    @model.setter
-    def model(self, model: Any) -> None:
-        self._model, tokenizer = model, self._tokenizer
-        self._plan = dataclasses.replace(
-            self._plan, model=model, tokenizer=tokenizer, peft_config=None, quantization_config=None
-        )
-        self._plan.told.add("model_init_kwargs (the model is already loaded)")
-
-    @property
-    def processing_class(self) -> Any:
-        if self._tokenizer is None:
-            model, options = self._plan.model, self._plan.computing(self.args)
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                getattr(model, "name_or_path", model),
-                revision=options.get("model_init_kwargs", {}).get("revision"),
-                trust_remote_code=options.get("trust_remote_code", False),
-            )
-        return self._tokenizer
-
-    def add_callback(self, callback: Any) -> None:
-        self._callbacks.append(_events.checked(callback))
-
-    def remove_callback(self, callback: Any) -> None:
-        self._callbacks = [c for c in self._callbacks if callback not in (c, type(c))]
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        logs = {**logs, "epoch": self.state.epoch}
-        self.state.log_history.append({**logs, "step": self.state.global_step})
-        _events.call(self, "on_log", logs=logs)
-
+class Trainer(Holder):
     @contextmanager
     def _environment(self) -> Iterator[None]:
         wanted = {
@@ -180,9 +54,19 @@ class Trainer:
                 "The model was trained in place, so its reference is gone.\n"
                 "Give the trainer a ref_model or an eval_dataset."
             )
+        if reference is None and self._awaits_adapter is not None and self._is_merged():
+            raise gw.OptionError(
+                "The adapter has been merged into the reference's weights.\n"
+                "Do this before merge_and_unload, or give the trainer a ref_model."
+            )
         if reference is None:
             reference = self._reference.load(self.args, adapted=False)
         return dataclasses.replace(plan, others={**plan.others, "ref_model": reference})
+
+    def _is_merged(self) -> bool:
+        layers = [own for own in self.model.modules() if isinstance(own, BaseTunerLayer)]
+        is_prompt = isinstance(self.model, peft.PeftModel) and hasattr(self.model, "prompt_encoder")
+        return not (layers or is_prompt) or any(layer.merged for layer in layers)
 
     def _keep_reference(self, plan: Plan) -> None:
         if not plan.has_reference(self.args) or plan.others.get("ref_model") is not None:
@@ -193,6 +77,14 @@ class Trainer:
         elif self.eval_dataset is not None:
             self._reference = dataclasses.replace(plan, model=copy.deepcopy(plan.model).cpu())
 
+    def _set_aside_bare_model(self) -> None:
+        """`_adopt` gives the script's object the adapter's layers. The plan keeps those it had."""
+        model = self._plan.model
+        is_bare = not isinstance(model, str | os.PathLike | peft.PeftModel)
+        if is_bare and self._plan.peft_config is not None and self._awaits_adapter is None:
+            self._awaits_adapter = model
+            self._plan.model = copy.deepcopy(model, {id(own): own for own in model.children()})
+
     def train(
         self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None
     ) -> TrainOutput:
@@ -200,6 +92,7 @@ class Trainer:
         with a new optimiser and schedule."""
         args, resume = self.args, resume_from_checkpoint
         folder, began = Path(args.output_dir).expanduser().resolve(), time.perf_counter()
+        self._set_aside_bare_model()
         if resume := resume if str(resume).lower() != "false" else None:
             plan = self._start or self._plan
             with self.accelerator.main_process_first():
@@ -227,12 +120,12 @@ class Trainer:
             events = _events.TrainerCallbacks(self, pace, options["save_steps"])
             try:
                 run = gw.train(self._algorithm, **options, resume=bool(resume), callbacks=[events])
+                self._adopt(run.model, run.tokenizer)
             finally:
                 if events.has_begun and self._model is not None:  # even a failed run has changed it
                     self._start, self.model = plan, self._model
         events.replay(folder, run.metrics)
-        self._start, self._tokenizer, self._folder = plan, run.tokenizer, folder
-        self.model = run.model
+        self._start, self._folder, self.model = plan, folder, run.model
         self._written.add(folder)
         loss = fmean(line["loss"] for line in run.metrics)
         metrics = {"train_runtime": time.perf_counter() - began, "train_loss": loss}
@@ -250,6 +143,8 @@ class Trainer:
             raise gw.OptionError(
                 "There is no eval_dataset. Give one to the trainer or to evaluate."
             )
+        if self._algorithm == "bco" and self._start:
+            raise gw.OptionError("BCO's reward shift is not kept after a run. Use eval_strategy.")
         if isinstance(dataset, Mapping):
             parts = (self.evaluate(d, None, f"{metric_key_prefix}_{n}") for n, d in dataset.items())
             return {name: value for part in parts for name, value in part.items()}
@@ -257,6 +152,10 @@ class Trainer:
             options = self._going_on().evaluating(self.args, dataset)
             for name in ("eos_token", "chat_template_path") if self._start else ():
                 options.pop(name, None)  # the tokenizer has them by now
+            if "reward_funcs" in options:
+                options["reward_funcs"] = [
+                    with_state(reward, self.state) for reward in options["reward_funcs"]
+                ]
             found = gw.evaluate(self._algorithm, **options)
         if self._algorithm == "ppo":  # these would be the untrained value model's
             found = {k: v for k, v in found.items() if not k.startswith(("eval_loss", "eval_val"))}
@@ -299,6 +198,9 @@ class Trainer:
             commit_message=commit_message or "Upload the trained model",
         )
         return commit
+
+    def create_model_card(self, *args: Any, **card: Any) -> None:
+        say("Accepted, but without effect here: create_model_card (push_to_hub writes a card).")
 
     def log_metrics(self, split: str, metrics: Mapping[str, float]) -> None:
         say("\n".join([f"{split}:", *(f"  {name} = {metrics[name]}" for name in sorted(metrics))]))

@@ -1,0 +1,1 @@
+"""The paths from which scripts import the trainers of `trl.experimental`."""

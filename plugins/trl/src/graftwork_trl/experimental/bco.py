@@ -1,0 +1,5 @@
+"""`trl.experimental.bco`."""
+
+from graftwork_trl import BCOConfig, BCOTrainer
+
+__all__ = ["BCOConfig", "BCOTrainer"]

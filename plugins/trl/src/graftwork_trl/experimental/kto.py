@@ -1,0 +1,5 @@
+"""`trl.experimental.kto`."""
+
+from graftwork_trl import KTOConfig, KTOTrainer
+
+__all__ = ["KTOConfig", "KTOTrainer"]

@@ -1,0 +1,5 @@
+"""`trl.experimental.prm`."""
+
+from graftwork_trl import PRMConfig, PRMTrainer
+
+__all__ = ["PRMConfig", "PRMTrainer"]
