@@ -181,6 +181,7 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.needs("sft")
 def test_processes_save_on_sigterm_and_do_not_outlive_their_launcher(folder, tmp_path):
     output, metrics = tmp_path / "out", tmp_path / "out/metrics.jsonl"
     more = "--num_processes", 2, "--max_steps", 10**6, "--save_steps", 0, "--resume"

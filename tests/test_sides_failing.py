@@ -80,6 +80,7 @@ def test_a_killed_trainer_trains_again_on_the_groups_since_its_checkpoint(job, b
     assert results(run) == results(unbroken(job))
 
 
+@pytest.mark.needs("grpo")
 def test_both_sides_outlast_a_killed_database(job, server):
     job |= {"buffer": server.new_database().replace("graftwork@", "graftwork:secret@")}
     sampled = job["output_dir"].parent / "step-3"

@@ -35,6 +35,8 @@ class Failure(ValueError):
 class Record:
     ids: tuple
     def total(self, start=0): ...
+    @classmethod
+    def of(cls): ...
 
 @dataclasses.dataclass
 class Config:
@@ -50,6 +52,7 @@ class Backend(Protocol):
 class Options:
     beta: float = attrs.field(default=0.1, validator=ge(0))
     shape: Literal["flat", "round"] = "flat"
+    port: int = attrs.field(default=1, eq=False)
 
 @attrs.frozen(kw_only=True)
 class Settings:
@@ -120,6 +123,9 @@ def surface_of(tmp_path, monkeypatch):
         ("(ValueError)", "(KeyError)", "Failure lost ValueError from its bases"),
         ("self.reason", "self._reason", "Failure.reason is gone"),
         ("ids: tuple", "ids: tuple\n    more: int", "Record(more) is new and required"),
+        (", eq=False", "", "port may no longer change on resume"),
+        ("    @classmethod\n", "", "Record.of may no longer be called on the class"),
+        ("dataclasses.dataclass", "dataclasses.dataclass(frozen=True)", "Config may no longer be"),
         ("def total", "def _total", "Record.total is gone"),
         ('["a"]', "[]", "Config(names) changed its default from ['a'] to []"),
         ("path): ...", "path): ...\n    def close(self): ...", "Backend.close is new and required"),

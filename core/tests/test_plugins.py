@@ -85,6 +85,7 @@ def test_the_core_version_is_checked_before_import(install, train):
         train("future", ROWS)
 
 
+@pytest.mark.needs("sft")
 def test_two_packages_cannot_share_a_name(install, train):
     install("rival", "sft = rival", ALGORITHM)
     with pytest.raises(
@@ -94,6 +95,7 @@ def test_two_packages_cannot_share_a_name(install, train):
 
 
 @pytest.mark.parametrize("arguments", [["plugins"], ["plugins", "--json"], []])
+@pytest.mark.needs("demo")
 def test_listing_imports_no_plugin_and_no_torch(arguments):
     code = (
         f"import sys; from graftwork.cli.main import main; main({arguments});"

@@ -286,7 +286,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(start, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     left = sorted(path.name for path in (tmp_path / "out").iterdir())
-    assert left == ["checkpoint-2", "metrics.jsonl", "run.json"]
+    assert left == ["checkpoint-2", "metrics.jsonl", "requirements.txt", "run.json"]
     start(output_dir=tmp_path / "unbroken")
     resuming.assert_identical(start().output_dir, tmp_path / "unbroken")
 

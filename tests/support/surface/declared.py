@@ -21,6 +21,7 @@ from graftwork.cli import main as cli
 from graftwork.run import callbacks, recipe
 from graftwork.run.online import reward_funcs
 from graftwork.run.options import Settings
+from graftwork.run.storage import record
 from graftwork.run.values import option_types
 from surface import python
 
@@ -51,6 +52,8 @@ def core():
     for name in cli._BUILT_IN:
         found |= command(f"graftwork {name}", lambda argv, name=name: cli.main([name, *argv]))
     found |= {f"entry point group graftwork.{kind}s": {} for kind in registry.KINDS}
+    for name in record.OPERATIONAL:
+        found[f"option core: {name}"]["may"] = ["change on resume"]
     found |= {f"callback event {name}": {} for name in callbacks._EVENTS}
     return found | {f"reward argument {name}": {} for name in reward_funcs._STANDARD}
 
@@ -72,6 +75,8 @@ def options(owner, cls):
     for name, kind in option_types(cls).items() if cls else ():
         field = attrs.fields_dict(cls)[name]
         facts = {"of": owner, "takes": python.kinds(kind), **python.field_facts(field)}
+        if not field.eq:
+            facts["may"] = ["change on resume"]
         if "added" in field.metadata:
             facts["added"] = field.metadata["added"]
         found[f"option {owner}: {name}"] = facts
@@ -88,6 +93,8 @@ def plugin(kind, name, target):
         return {owner: {}} | options(owner, getattr(target, "Options", None))
     algorithm = target.algorithm
     found = {owner: {"kind": "online" if algorithm.online else "offline"}}
+    for model in () if callable(algorithm.models) else algorithm.models:
+        found[f"model of {owner}: {model}"] = {"of": owner}
     for key, value in recipe.defaults(algorithm).items():
         overrides = [f"option {whose}: {key}" for whose in ("core", owner)]
         facts = {"of": owner, "default": python.shown(value), "overrides": overrides}

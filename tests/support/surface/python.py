@@ -67,6 +67,8 @@ def field_facts(field):
     # attrs shows a validator's bound in its repr, and nowhere else in public.
     for operator, bound in re.findall(r"for x ([<>]=?) ([-+.\de]+)>", repr(field.validator)):
         facts["low" if operator[0] == ">" else "high"] = f"{operator} {bound}"
+    if shortest := re.search(r"min_len validator for (\d+)", repr(field.validator)):
+        facts["low"] = f">= {shortest[1]}"
     if choices := re.search(r"in_ validator with options (.*?[\])}])>", repr(field.validator)):
         facts["takes"] = sorted(map(repr, ast.literal_eval(choices[1])))
     return facts
@@ -147,6 +149,7 @@ def _members(name, cls, implemented):
         if inspect.isfunction(function):
             bound = not isinstance(member, staticmethod)
             found |= _function(own, function, bound=bound, implemented=implemented)
+            found[own] |= {"may": ["be called on the class"]} if function is not member else {}
         else:
             annotation = annotations.get(key, inspect.Parameter.empty)
             if isinstance(member, property | functools.cached_property):
@@ -181,6 +184,9 @@ def describe(module, offered=()):
             bases = [base for base in value.__mro__[1:-1] if base.__module__ != "typing"]
             bases = [b.__name__ for b in bases if b.__name__ in public or not _is_ours(b)]
             found[name] = {"kind": "class", "bases": bases}
+            found[name] |= (
+                {"may": ["be changed"]} if value.__setattr__ is object.__setattr__ else {}
+            )
             found |= _constructor(name, value, public) | _members(name, value, implemented)
         elif inspect.isroutine(value):
             found |= _function(name, value)

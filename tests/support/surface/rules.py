@@ -37,6 +37,8 @@ def _changes(old, new):
     for fact in ("bases", "runs"):
         if lost := sorted({*old.get(fact, ())} - {*new.get(fact, ())}):
             yield f"lost {', '.join(lost)} from its {fact}"
+    for lost in sorted({*old.get("may", ())} - {*new.get("may", ())}):
+        yield f"may no longer {lost}"
     for fact, sign in (("low", 1), ("high", -1)):
         if fact in new and (fact not in old or _tight(new[fact], sign) > _tight(old[fact], sign)):
             yield f"must now be {new[fact]}"

@@ -122,7 +122,8 @@ def graftwork_before_step(
         total, count = state["rewards"].get(side, (0.0, 0))
         state["rewards"][side] = (total + sum(rewards), count + len(rewards))
     # One mean over all rows would sit beside the rewards of the commoner label.
-    state["delta"] = fmean(total / count for total, count in state["rewards"].values() if count)
+    means = [total / count for total, count in state["rewards"].values() if count]
+    state["delta"] = fmean(means or [0.0])
 
     step.log("delta", state["delta"])
     if all(sides.values()):

@@ -166,11 +166,18 @@ class Bench:
             options["plugins"] = [*_listed(options.get("plugins")), *added]
         return reference if kind == "algorithm" else self._host, options
 
+    def _with_rows(self, changes: dict[str, Any]) -> dict[str, Any]:
+        has_own = "dataset" in self.case or hasattr(self.subject.plugin.target, "graftwork_dataset")
+        return changes if has_own else {"dataset": self._rows, **changes}
+
+    def evaluate(self) -> dict[str, float]:
+        with self.subject.fresh() as reference:
+            algorithm, options = self._options(reference, self._with_rows({}))
+            options.pop("save_steps", None)
+            return gw.evaluate(algorithm, **options)
+
     def train(self, *, without_it: bool = False, **changes: Any) -> Result:
-        if "dataset" not in self.case and not hasattr(
-            self.subject.plugin.target, "graftwork_dataset"
-        ):
-            changes = {"dataset": self._rows, **changes}
+        changes = self._with_rows(changes)
         changes.setdefault("output_dir", self.folder / f"run-{next(self._numbers)}")
         with self.subject.fresh() as reference:
             algorithm, options = self._options(None if without_it else reference, changes)

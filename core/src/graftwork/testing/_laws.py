@@ -85,6 +85,10 @@ def gradients(bench: Bench) -> None:
             f"{idle} is 0 in each of three steps, so nothing is learnt.\nLook for a mask or "
             "support that is false everywhere, a stray detach(), or terms that cancel."
         )
+    try:
+        bench.evaluate()
+    except gw.GraftworkError as error:
+        raise Failure(f"When it evaluates a model without having trained it: {error}") from error
     if (
         not bench.algorithm.online
         or not bench.algorithm.needs_reward
