@@ -20,11 +20,6 @@ PAIRS = [{"prompt": r["prompt"], "chosen": r["completion"], "rejected": "x"} for
 NAMES = ["SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "PPO", "PRM", "BCO"]
 
 
-def needs(*names):
-    installed = {plugin.name for plugin in gw.plugins()}
-    return pytest.mark.skipif(not installed >= {*names}, reason=f"needs {names}")
-
-
 def parity(completion_ids, **_):
     return [float(ids[0] % 2) for ids in completion_ids]
 
@@ -114,7 +109,7 @@ def test_a_step_that_would_split_a_group_is_refused(trainer):
         trainer("GRPO", ROWS, {"steps_per_generation": 4}, reward_funcs=parity).train()
 
 
-@needs("sft")
+@pytest.mark.needs("sft")
 def test_sft_trains_the_tokens_that_trl_would(trainer):
     def trained(row, config=(), **arguments):
         options = options_of(trainer("SFT", [row], config, **arguments))
@@ -131,7 +126,7 @@ def test_sft_trains_the_tokens_that_trl_would(trainer):
     assert trained({"a": "b"}, formatting_func=lambda row: f"x{row['a']}") == "b</s>"
 
 
-@needs("sft")
+@pytest.mark.needs("sft")
 def test_the_log_has_window_means_and_each_epoch_is_evaluated_and_saved(trainer, train):
     config = {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": 2}
     made = trainer("SFT", ROWS, {**config, "logging_steps": 0.3}, eval_dataset=ROWS[:2])
@@ -143,7 +138,7 @@ def test_the_log_has_window_means_and_each_epoch_is_evaluated_and_saved(trainer,
     assert output.global_step == 6
 
 
-@needs("dpo")
+@pytest.mark.needs("dpo")
 @pytest.mark.parametrize("given", ["name", "object", "adapter"])
 def test_evaluate_after_training_keeps_the_reference(trainer, given):
     arguments = {
@@ -160,7 +155,7 @@ def test_evaluate_after_training_keeps_the_reference(trainer, given):
     assert made.evaluate()["eval_loss"] == pytest.approx(end, abs=1e-5)
 
 
-@needs("sft")
+@pytest.mark.needs("sft")
 @pytest.mark.parametrize("looks_first", [False, True])
 def test_an_adapter_is_saved_and_merges(trainer, tmp_path, looks_first):
     config = ours.get_peft_config(
@@ -180,7 +175,7 @@ def test_an_adapter_is_saved_and_merges(trainer, tmp_path, looks_first):
         made.save_model()
 
 
-@needs("sft")
+@pytest.mark.needs("sft")
 def test_resuming_repeats_the_unbroken_run_and_nothing_is_overwritten(trainer):
     config = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1, "learning_rate": 1e-2}
     first = trainer("SFT", ROWS, config)
@@ -206,7 +201,7 @@ def test_resuming_repeats_the_unbroken_run_and_nothing_is_overwritten(trainer):
     assert logged(first)[0] < logged(second)[0] - 0.1
 
 
-@needs("sft")
+@pytest.mark.needs("sft")
 def test_callbacks_get_their_events_in_order_and_can_stop_and_save(trainer):
     seen = []
 
@@ -230,7 +225,7 @@ def test_callbacks_get_their_events_in_order_and_can_stop_and_save(trainer):
         trainer("SFT", ROWS, callbacks=[callback])
 
 
-@needs("sft")
+@pytest.mark.needs("sft")
 def test_early_stopping_ends_with_the_best_model(trainer):
     config = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1}
     config |= {"learning_rate": 0.3, "load_best_model_at_end": True, "max_steps": 20}
@@ -241,7 +236,7 @@ def test_early_stopping_ends_with_the_best_model(trainer):
     assert made.evaluate()["eval_loss"] == pytest.approx(made.state.best_metric, abs=1e-4)
 
 
-@needs("ppo")
+@pytest.mark.needs("ppo")
 def test_ppo_takes_token_ids_and_loaded_models_and_logs_each_round(trainer):
     config = tiny.model(num_labels=1).config
     scorer = transformers.AutoModelForSequenceClassification.from_config(config)
@@ -266,10 +261,12 @@ def test_ppo_takes_token_ids_and_loaded_models_and_logs_each_round(trainer):
         pytest.param(
             "PRM",
             [{"prompt": "q", "completions": ["a", "b"], "labels": [True, False]}],
-            marks=needs("prm"),
+            marks=pytest.mark.needs("prm"),
         ),
         pytest.param(
-            "BCO", [row | {"label": n % 2 == 0} for n, row in enumerate(ROWS)], marks=needs("bco")
+            "BCO",
+            [row | {"label": n % 2 == 0} for n, row in enumerate(ROWS)],
+            marks=pytest.mark.needs("bco"),
         ),
     ],
 )
@@ -282,7 +279,7 @@ def test_prm_and_bco_give_the_native_losses(trainer, train, model_folder, name, 
     )
 
 
-@needs("grpo", "entropy-bonus")
+@pytest.mark.needs("grpo", "operators")
 def test_grpo_gets_its_entropy_bonus_and_evaluates(trainer):
     config = {"num_generations": 2, "max_completion_length": 2, "max_steps": 1, "beta": 0.1}
     made = trainer("GRPO", ROWS, config | {"entropy_coef": 0.5}, reward_funcs=parity)
