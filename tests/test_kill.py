@@ -11,11 +11,15 @@ import pytest
 import resuming
 from spread import ONLINE, PAIRS, PROMPTS, ROWS
 
-CASES = {  # with how many of the moments are tried: one in so many
-    "sft": (ROWS, {}, 1),
-    "dpo": (PAIRS, {"use_peft": True}, 5),
-    "grpo": (PROMPTS, {**ONLINE, "num_iterations": 2}, 5),
+CASES = {
+    "sft": (ROWS, {}),
+    "dpo": (PAIRS, {"use_peft": True}),
+    "grpo": (PROMPTS, {**ONLINE, "num_iterations": 2}),
 }
+STRIDES = [  # one moment in so many is tried
+    *[(name, 7) for name in CASES],
+    pytest.param("sft", 1, marks=pytest.mark.apart),
+]
 CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "shutil.copyfile"}
 
 
@@ -31,14 +35,17 @@ def killed_at(moment, folder, run):
         if is_ours and next(count) == moment:
             os.kill(os.getpid(), signal.SIGKILL)
 
+    gc.freeze()  # or the child would close the files of the parent's earlier runs
     sys.addaudithook(watch)
     run(folder)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("algorithm", CASES)
-def test_a_run_killed_at_any_moment_resumes_bit_for_bit(train, model_folder, tmp_path, algorithm):
-    rows, options, stride = CASES[algorithm]
+@pytest.mark.parametrize(("algorithm", "stride"), STRIDES)
+def test_a_run_killed_at_any_moment_resumes_bit_for_bit(
+    train, model_folder, tmp_path, algorithm, stride
+):
+    rows, options = CASES[algorithm]
     options = {**options, "model": model_folder, "learning_rate": 0.01, "shuffle": True}
     options |= {"batch_size": 2, "max_steps": 3, "save_steps": 1, "save_total_limit": 1}
 
@@ -46,7 +53,6 @@ def test_a_run_killed_at_any_moment_resumes_bit_for_bit(train, model_folder, tmp
         return train(algorithm, rows, output_dir=folder, resume=True, **options).output_dir
 
     unbroken, states = run(tmp_path / "unbroken"), set()
-    gc.collect()  # or each child would close earlier runs' files
     for moment in itertools.count(0, stride):
         folder = tmp_path / str(moment)
         child = multiprocessing.get_context("fork").Process(

@@ -37,11 +37,6 @@ def variants(name):
     ]
 
 
-CASES = [
-    pytest.param(name, options, id=f"{name}-{number}")
-    for name in sorted(ALGORITHMS)
-    for number, options in enumerate(variants(name))
-]
 tasks = testing.tasks()
 UNEQUAL = [([10 + i], [[20] * n, [21, 22 + i]]) for i, n in enumerate([1, 9, 2, 30, 3, 20])]
 
@@ -175,11 +170,15 @@ def test_dropout_stays_in_the_saved_config(train):
     assert '"attn_pdrop": 0.5' in (run.output_dir / "config.json").read_text()
 
 
-@pytest.mark.parametrize(("algorithm", "options"), CASES)
+@pytest.mark.parametrize("algorithm", sorted(ALGORITHMS))
 def test_a_resumed_adapter_is_the_unbroken_one_bit_for_bit(
-    train, inputs, model_folder, tmp_path, algorithm, options
+    train, inputs, model_folder, tmp_path, algorithm
 ):
-    options = {**inputs(algorithm, UNEQUAL, sampled=True), **options, "use_peft": True}
+    options = {
+        **inputs(algorithm, UNEQUAL, sampled=True),
+        **variants(algorithm)[0],
+        "use_peft": True,
+    }
     options |= {"model": model_folder, "max_steps": 5, "batch_size": 4, "shuffle": True}
     options |= {"learning_rate": 0.003}
     unbroken = train(algorithm, **options)

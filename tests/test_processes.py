@@ -196,6 +196,7 @@ def test_processes_save_on_sigterm_and_do_not_outlive_their_launcher(folder, tmp
         (steps,) = resuming.checkpoints(output)
 
 
+@pytest.mark.apart
 def test_accelerate_launch_chooses_the_strategy(folder, tmp_path):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--use_fsdp", "--fsdp_version", 2]
     launch += ["--num_processes", 2, "--main_process_port", free_port()]

@@ -26,10 +26,10 @@ USUAL = {
 
 class Side:
     def __init__(self, mode, algorithm="grpo", **options):
-        gc.collect()  # or the child would close earlier runs' files
         self._errors, sender = multiprocessing.Pipe(duplex=False)
 
         def work():
+            gc.freeze()  # or it would close the files of the parent's earlier runs
             try:
                 gw.train(algorithm, mode=mode, **options)
             except gw.GraftworkError as error:

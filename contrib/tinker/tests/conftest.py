@@ -4,7 +4,7 @@ from tinker_standin import KEY, StandIn
 import graftwork as gw
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _tinker_server(model_folder):
     with StandIn(model_folder).serving() as server:
         yield server

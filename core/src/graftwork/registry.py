@@ -8,7 +8,6 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from functools import cache
-from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -53,18 +52,22 @@ def plugins() -> list[PluginInfo]:
 
 def _info(point: metadata.EntryPoint, kind: str) -> PluginInfo:
     assert point.dist is not None
-    fields = point.dist.metadata
+    return _described(point.name, kind, point.dist.metadata)
+
+
+def _described(name: str, kind: str, fields: Any) -> PluginInfo:
     status = "experimental"
     for classifier in fields.get_all("Classifier") or []:
         if classifier.startswith("Development Status :: "):
             status = _STATUSES.get(classifier.removeprefix("Development Status :: ")[:1], status)
     named = re.search(r"replaced-by:\s*([\w.-]+)", fields.get("Keywords") or "")
+    unmet = _unmet_core_requirement(fields.get_all("Requires-Dist") or [])
     return PluginInfo(
-        name=point.name,
+        name=name,
         kind=kind,
         distribution=fields["Name"],
         version=fields["Version"],
-        status="incompatible" if _unmet_core_requirement(point.dist.requires or []) else status,
+        status="incompatible" if unmet else status,
         summary=fields.get("Summary") or "",
         replacement=named[1] if named and status == "retired" else None,
     )
@@ -72,12 +75,11 @@ def _info(point: metadata.EntryPoint, kind: str) -> PluginInfo:
 
 def lifecycle_notices(used: Iterable[tuple[str, str, Mapping[str, str]]]) -> list[str]:
     """For plugins by kind, name and package: one on the experimental, and one on each retired."""
-    infos = []
-    for kind, name, packages in used:
-        points = metadata.entry_points(group=f"graftwork.{kind}s") if packages else ()
-        own = (point for point in points if point.dist and point.dist.name in packages)
-        found = next(chain((point for point in points if point.name == name), own), None)
-        infos += [_info(found, kind)] if found else []
+    infos = [
+        _described(name, kind, metadata.metadata(package))
+        for kind, name, packages in used
+        for package in packages
+    ]
     notices = [
         f"{info.name} is retired: {info.distribution} {info.version} keeps working, and gets no "
         f"more releases.{f' Use {info.replacement} instead.' if info.replacement else ''}"

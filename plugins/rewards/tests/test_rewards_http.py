@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import threading
+import types
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -118,7 +119,8 @@ def test_a_completion_cannot_close_its_delimiters(server):
 def test_what_may_pass_is_retried_after_the_wait_that_the_server_asks(server, monkeypatch):
     answers, waits = iter([(429, ""), None, (503, ""), chat("**Score:** 5/10")]), []
     server.answer, server.retry_after, sleep = lambda _: next(answers), "7", asyncio.sleep
-    monkeypatch.setattr(asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
+    hurried = {**vars(asyncio), "sleep": lambda seconds: waits.append(seconds) or sleep(0)}
+    monkeypatch.setattr("graftwork_rewards._judge.asyncio", types.SimpleNamespace(**hurried))
     assert grade(judge(server, retries=3, retry_delay=2), ["x"]) == [0.5]
     assert list(filter(None, waits)) == [7, 4, 8]
 

@@ -6,6 +6,7 @@ Every process holds the whole step and calls the same hooks on it. Only the work
 import atexit
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -78,6 +79,9 @@ class Processes:
 
 def _leave() -> None:
     if dist.is_initialized():
+        # Gloo's threads need the GIL to free the last collective's tensors, and abort the process
+        # if Python has begun to shut down by then.
+        time.sleep(0.2)
         dist.destroy_process_group()
 
 
