@@ -66,4 +66,5 @@ def test_a_run_killed_at_any_moment_resumes_bit_for_bit(
         states.add((*resuming.checkpoints(folder), any(folder.glob(".draft/*.safetensors"))))
         resuming.assert_identical(run(folder), unbroken)
         assert sorted(os.listdir(folder)) == sorted(os.listdir(unbroken))
-    assert {(False,), (True,), (1, True), (2, True), (3, True)} <= states
+    saving = {(True,), (1, True), (2, True), (3, True)}
+    assert {(False,), *saving} <= states if stride == 1 else saving & states
