@@ -22,7 +22,7 @@ from graftwork_ray._cluster import connected
 pytestmark = pytest.mark.apart
 
 REWARDS = """
-import os, pathlib, signal, subprocess, sys, time
+import os, pathlib, signal, sqlite3, subprocess, sys, time
 from huggingface_hub import constants
 
 def even(completion_ids):
@@ -42,6 +42,13 @@ def mortal(completion_ids):
         except FileExistsError:
             pass
     return even(completion_ids)
+
+class Gather:
+    def on_start(self, event):
+        '''Or the first explorer to come would take every task.'''
+        query = "SELECT count(*) FROM graftwork_members WHERE side = 'explore'"
+        while sqlite3.connect("out/buffer.sqlite").execute(query).fetchall() != [(2,)]:
+            time.sleep(0.1)
 
 def fatal(completion_ids):
     os.kill(os.getpid(), signal.SIGKILL)
@@ -120,6 +127,7 @@ def assert_each_task_was_used_once(total):
 
 def test_a_local_cluster_stays_on_loopback_and_survives_an_explorer(model_folder):
     options = {"ray.explorers": 2, "num_processes": 2, "reward_funcs": "rewards.py:mortal"}
+    options["callbacks"] = "rewards.py:Gather"
     with command(model_folder, **GRPO, **options, max_steps=12) as process:
         until(lambda: steps() or process.poll() is not None)
         hosts, commands = set(), []
