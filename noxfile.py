@@ -41,7 +41,8 @@ def install(session: nox.Session, *more: str, only: Iterable[workspace.Package] 
     names = {
         workspace.name_of(found.name.partition("-")[0])
         for site in ("lib/*/site-packages", "Lib/site-packages")
-        for found in Path(session.bin).parent.glob(f"{site}/graftwork_*.dist-info")
+        for scripts in session.bin_paths or ()  # none under --no-venv
+        for found in Path(scripts).parent.glob(f"{site}/graftwork_*.dist-info")
     }
     if gone := sorted(names - PACKAGES.keys()):
         session.run_install("python", "-m", "pip", "uninstall", "--yes", *gone, silent=True)
