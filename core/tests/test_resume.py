@@ -229,13 +229,14 @@ def test_a_model_trained_in_place_is_not_trained_twice_for_want_of_a_checkpoint(
 
 
 def test_ctrl_c_saves_and_a_second_one_does_not_wait(start, tmp_path):
+    before = signal.getsignal(signal.SIGINT)  # in a background job, "ignore"
     once = signal_at(2, signal.SIGINT)
     for callbacks, saved in (([once, once], []), ([once], [2])):
         with pytest.raises(KeyboardInterrupt):
             start(callbacks=callbacks)
         assert checkpoints(tmp_path / "out") == saved
         assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "interrupted"
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is before
 
 
 def test_two_runs_cannot_share_a_folder(start):
