@@ -109,8 +109,9 @@ class Desk:
 
 
 def noted(outcomes: list[Outcome], note: OutcomeNote, logged: Means) -> list[Outcome]:
-    """What was logged for all of them goes with the first."""
+    """The notices, and what was logged for all of them, go with the first."""
     first = attrs.evolve(note, logged=logged.sums() | note.logged)
+    note = attrs.evolve(note, notices=[])
     return [
         attrs.evolve(outcome, note=(note if index else first).dumps())
         for index, outcome in enumerate(outcomes)

@@ -94,7 +94,6 @@ class Service:
     _busy: set[int] = attrs.field(factory=set, init=False)
     _lineage: int = attrs.field(default=0, init=False)
     _blind_since: float | None = attrs.field(default=None, init=False)
-    _told: int = attrs.field(default=0, init=False)
 
     async def run(self, is_done: Callable[[], bool]) -> None:
         """Until the run has finished, or until nothing is in hand and `is_done` says so."""
@@ -185,9 +184,8 @@ class Service:
             lineage=note.lineage,
             model=self.model,
             logged=self._idleness.report(),
-            notices=self.notices[self._told :],
+            notices=self.notices,  # all, every time: the buffer may decline any one outcome
         )
-        self._told = len(self.notices)
         await in_thread(self.buffer.store, noted(outcomes, own, logged))
         self._idleness.mark(was_idle=False)
         self._busy -= {task.number for task in order.tasks}
