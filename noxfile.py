@@ -101,7 +101,7 @@ def check_imports(session: nox.Session) -> None:
 def types(session: nox.Session) -> None:
     """mypy --strict on the source."""
     install(session, *group("types"))
-    tools = ("hatch_build.py", "noxfile.py", "tasks.py", workspace.__file__)
+    tools = ("hatch_build.py", "noxfile.py", "tasks.py", "docs/generator", workspace.__file__)
     session.run("mypy", "--strict", *SOURCES, *tools)
 
 
@@ -162,6 +162,34 @@ def apart(session: nox.Session) -> None:
     """The slower tests that start processes, servers or a Ray cluster. Some need PostgreSQL."""
     install(session, *for_tests())
     session.run("pytest", "-m", "apart", *session.posargs)
+
+
+@nox.session
+def browser(session: nox.Session) -> None:
+    """The report, in headless Chromium. It needs chromium and chromedriver on PATH."""
+    install(session, *for_tests())
+    session.run("pytest", "-m", "browser", *session.posargs, success_codes=[0, 5])
+
+
+@nox.session
+def watching(session: nox.Session) -> None:
+    """Runs in a real Jupyter kernel, and with wandb, mlflow and trackio writing to local files."""
+    install(session, *for_tests(), *group("watching"))
+    session.run("pytest", "-m", "watching", *session.posargs)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual in site/, and fail on a broken link. `-- serve` shows it as you edit."""
+    install(session, *group("docs"))
+    session.run("mkdocs", *(session.posargs or ["build"]))
+
+
+@nox.session
+def manual(session: nox.Session) -> None:
+    """The slower tests of the manual: its site, and the recipes that take many steps."""
+    install(session, *for_tests(), *group("docs"))
+    session.run("pytest", "-m", "manual", *session.posargs)
 
 
 @nox.session
