@@ -23,6 +23,7 @@ from graftwork.run.online.explorer import SingleTurn
 from graftwork.run.online.reward_funcs import RewardFuncs
 from graftwork.run.recipe import Recipe
 from graftwork.run.storage.record import describe_run
+from graftwork.run.trackers import Trackers
 from graftwork.run.vocabulary import make_encoder
 from graftwork.run.wiring import wire, with_rows
 from graftwork.terminal import say
@@ -41,6 +42,7 @@ class Assembly:
         rewards = RewardFuncs(recipe.rewards, settings.trust_remote_code)
         self.hooks = wire(recipe, rewards)
         self.callbacks = Callbacks(() if is_explorer else settings.callbacks)
+        self.trackers = Trackers(() if is_explorer else settings.report_to, settings.run_name)
         self.device = choose_device(launched() if is_explorer else processes.count)
         self.precision = choose_precision(settings.precision, self.device)
 

@@ -142,6 +142,7 @@ class Feed:
             work.metrics.extend(delivery.metrics)
             planned = [number for number in numbers if number <= now.total]
             supply.desk.tell("collated", now.number, groups, list(work.batch.examples), planned)
+            supply.samples.collated(numbers[0], groups, work.batch.examples)
             if not delivery.is_fresh:
                 work = self._trainer.inherit(work, steps)
                 if groups and work.batch.examples and "sampler_logprobs" not in work.batch.extras:
@@ -160,6 +161,7 @@ class Feed:
         if self._supply is None:
             return {}
         desk = self._supply.desk
+        self._supply.samples.stepped(int(line["step"]))
         desk.lineage = crc32(f"{desk.lineage} {line['loss']} {line['grad_norm']}".encode())
         waited, desk.waited = desk.waited, 0.0
         return {"idle/trainer": min(waited / line["step_time"], 1.0)} if desk.is_apart else {}

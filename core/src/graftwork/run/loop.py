@@ -35,6 +35,7 @@ from graftwork.run.reference import Follower
 from graftwork.run.storage import codec
 from graftwork.run.storage.checkpoints import Checkpoints, manifest, read_state
 from graftwork.run.storage.folder import Folder, read_metrics
+from graftwork.run.trackers import Trackers
 from graftwork.run.trainer import Trainer
 from graftwork.terminal import say
 
@@ -59,6 +60,7 @@ class Loop:
     held_out: Dataset | None
     best: Best
     callbacks: Callbacks
+    trackers: Trackers
     folder: Folder
     checkpoints: Checkpoints
     dropout: bool
@@ -171,6 +173,7 @@ class Loop:
     def _log(self, line: dict[str, float]) -> None:
         self.lines.append(line)
         self.folder.log(line)
+        self.trackers.log(line)
 
     def _note_best(self) -> None:
         if (step := self.best.state["step"]) is not None:

@@ -1,10 +1,13 @@
-"""The core's options. The docstring under each is its help text, here and nowhere else."""
+"""The core's options. The docstring under each is its help text, there and nowhere else."""
 
 import os
 from typing import Any, Literal, cast
 
 import attrs
 from attrs.validators import ge, gt, le, lt, optional
+
+from graftwork.run.online.options import OnlineOptions as OnlineOptions
+from graftwork.run.online.options import SamplingOptions as SamplingOptions
 
 
 def _is_encoding(_: Any, __: Any, name: str) -> None:
@@ -65,9 +68,12 @@ class EvaluationOptions:
     """The share of `dataset` to hold out and evaluate on."""
     eval_steps: int | None = attrs.field(default=None, validator=optional(ge(1)))
     """Evaluate every so many steps, and not only after the last."""
+    eval_on_start: bool = False
+    """Evaluate before the first step too. That line of the metrics has the step 0."""
     metric_for_best_model: str | None = None
     """The metric that decides which checkpoint is best; by default `eval_loss`, and in an online
-    run `eval_reward`. If it or one of the next three options is set, each new best is saved."""
+    run, or where there is no loss, `eval_reward`. If it or one of the next three options is set,
+    each new best is saved."""
     load_best_model_at_end: bool | None = None
     """Make the best checkpoint the run's model. By default, only with early stopping."""
     early_stopping_patience: int | None = attrs.field(default=None, validator=optional(ge(1)))
@@ -234,76 +240,17 @@ class RunOptions:
     callbacks: tuple[Any, ...] = ()
     """Functions that get an `Event` after each step, or objects with methods for several events:
     `file.py:name`, `module:name` or the things themselves."""
-
-
-@attrs.frozen(kw_only=True, slots=False)
-class OnlineOptions:
-    """Sampling and rewards"""
-
-    reward_funcs: tuple[Any, ...] = ()
-    """Installed names, `file.py:function`, `module:function`, callables (sync or async), or reward
-    models by Hub id or folder. A reward's own options are `REWARD.OPTION`."""
-    reward_weights: tuple[float, ...] | None = None
-    """One for each of `reward_funcs`; by default 1."""
-    num_generations: int = attrs.field(default=8, validator=ge(1))
-    """Rollouts per prompt."""
-    max_completion_length: int = attrs.field(default=512, validator=ge(1))
-    """The most tokens sampled in one turn."""
-    temperature: float = attrs.field(default=1.0, validator=gt(0))
-    """Divides the logits, in sampling and in the loss alike."""
-    top_p: float = attrs.field(default=1.0, validator=[gt(0), le(1)])
-    """Sample among the likeliest tokens that make up this much probability."""
-    top_k: int = attrs.field(default=0, validator=ge(0))
-    """Sample among this many likeliest tokens; 0 is all."""
-    steps_per_generation: int = attrs.field(default=1, validator=ge(1))
-    """Sample the batches of this many steps at once."""
-    num_iterations: int = attrs.field(default=1, validator=ge(1))
-    """Train on each batch this many times."""
-    rollout: Any = None
-    """The plugin that samples a group: an installed name, `file.py` or an object."""
-    max_refills: int = attrs.field(default=16, validator=ge(0))
-    """How often a step samples further tasks, in place of groups that failed or that an operator
-    left out. After that it trains on what it has."""
-    sampler_rows: int = attrs.field(default=64, validator=ge(1))
-    """The most completions decoded at once, which sets the memory of the key-value cache. With a
-    `sampler`, the most requests at once."""
-    sampler: Any = None
-    """The plugin that samples in place of the run's own model, such as a server's client. Its
-    options are `SAMPLER.OPTION`."""
-    sampler_tolerance: float = attrs.field(default=0.2, validator=gt(0))
-    """How far that sampler's log-probs may be from the trainer's, on average and beyond what bf16
-    explains, before the run stops. They are compared whenever it loads weights."""
-    mode: Literal["sync", "async", "explore", "train"] = "sync"
-    """sync explores and trains in turn. async explores in a second process, during training.
-    explore and train are those two sides, launched apart with the same options."""
-    sync_interval: int = attrs.field(default=1, validator=ge(1))
-    """Hand the sampler new weights only every so many steps."""
-    sync_offset: int | None = attrs.field(default=None, validator=optional(ge(0)))
-    """Sample exactly this many steps ahead, which makes a run repeatable. By default 0 in the mode
-    sync; in the others, as far ahead as `max_staleness` allows, with the newest weights."""
-    max_staleness: int | None = attrs.field(default=None, validator=optional(ge(0)))
-    """The most steps between sampling a token and training on it. Exploring pauses to keep to it.
-    By default, the least that lets exploring overlap training; and no bound where the schedule is
-    fixed: in the mode sync, or with `sync_offset` or `replay_fraction`."""
-    buffer: Any = None
-    """Where groups are stored: `sqlite`, in `output_dir`, or a database's URL. By default nowhere
-    in the mode sync, and `sqlite` in the others or with `replay_fraction`."""
-    max_buffered: int = attrs.field(default=10_000, validator=ge(1))
-    """The most groups that are explored ahead of the trainer, whatever `max_staleness` allows."""
-    sync_timeout: float = attrs.field(default=3600, validator=gt(0))
-    """How many seconds a side waits for the other, or for the database, once it has gone."""
-    replay_fraction: float = attrs.field(default=0.0, validator=[ge(0), lt(1)])
-    """The share of each batch that is taken from groups that have been trained on before."""
-    replay_priority: Literal["recent", "spread"] = "recent"
-    """Replay first by policy version less twice the uses, or by the rewards' deviation per use."""
-    replay_max_uses: int = attrs.field(default=3, validator=ge(2))
-    """The most batches that one group is in."""
+    report_to: tuple[Literal["tensorboard", "wandb", "mlflow", "trackio", "none"], ...] = ()
+    """Trackers that get the options and every line of metrics.jsonl."""
+    run_name: str | None = None
+    """What the trackers call the run; by default the name of `output_dir`."""
 
 
 GROUPS: tuple[type, ...] = (
     ModelOptions,
     DataOptions,
     RunOptions,
+    SamplingOptions,
     OnlineOptions,
     OptimiserOptions,
     AdapterOptions,
@@ -319,6 +266,7 @@ class Settings(
     ModelOptions,
     DataOptions,
     RunOptions,
+    SamplingOptions,
     OnlineOptions,
     OptimiserOptions,
     AdapterOptions,
@@ -328,3 +276,13 @@ class Settings(
     ProcessOptions,
 ):
     """All of them."""
+
+
+@attrs.frozen(kw_only=True)
+class CommandOptions:
+    """Of `graftwork evaluate` alone"""
+
+    checkpoints: bool = False
+    """Evaluate each checkpoint of the run that `model` names, as well as its final model."""
+    save_completions: str | os.PathLike[str] | None = None
+    """A new file for a JSON line on each completion, and on each task that failed."""

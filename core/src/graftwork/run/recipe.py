@@ -13,7 +13,7 @@ from graftwork.registry import BACKENDS
 from graftwork.run.coherence import check_options
 from graftwork.run.online.reward_funcs import has_options, load_reward
 from graftwork.run.online.schedule import Schedule, make_schedule
-from graftwork.run.options import OnlineOptions, Settings
+from graftwork.run.options import OnlineOptions, SamplingOptions, Settings
 from graftwork.run.values import build, convert, option_types, read_config
 
 _ELSEWHERE = {
@@ -29,6 +29,7 @@ _ELSEWHERE = {
     "deepspeed": "Use strategy.",
     "stages": "A config with stages is run without naming an algorithm.",
 }
+_SAMPLING, _ONLINE = attrs.fields_dict(SamplingOptions), attrs.fields_dict(OnlineOptions)
 NAMING = ("plugins", "rollout", "reward_funcs", "mode", "replay_fraction", *BACKENDS)
 """The options that decide which plugins a run has, whose own options are then known."""
 
@@ -63,7 +64,7 @@ class Recipe:
 
     def core_options(self) -> dict[str, Any]:
         """The settings that apply to this algorithm, by name."""
-        unused = () if self.algorithm.online else attrs.fields_dict(OnlineOptions)
+        unused = () if self.algorithm.online else (*_SAMPLING, *_ONLINE)
         values = attrs.asdict(self.settings, recurse=False)
         return {name: value for name, value in values.items() if name not in unused}
 
@@ -164,7 +165,7 @@ def resolve(reference: Any, *options: Mapping[str, Any]) -> Recipe:
         reward.options = build(reward.target, values, f"{reward.name}.")
     ours = {name: value for name, value in given.items() if name in core}
     if not algorithm.online:
-        for name in sorted(ours.keys() & attrs.fields_dict(OnlineOptions).keys()):
+        for name in sorted(ours.keys() & {*_SAMPLING, *_ONLINE}):
             raise OptionError(
                 f"{name} would have no effect: {plugin.name} does not sample. Remove it."
             )

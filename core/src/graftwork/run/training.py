@@ -84,6 +84,7 @@ class Training:
                 "processes": run.processes.count,
                 "strategy": run.strategy,
                 "steps": loop.feed.total_steps,
+                "reward_weights": dict(run.hooks.shared["reward_weights"]),
                 "notices": run.notices,
             }
             where = "on the learner" if is_remote else f"on {run.device.type} in {run.precision}"
@@ -99,7 +100,8 @@ class Training:
             with signals.deferred() as received, folder.running(record):
                 folder.rewind(checkpoint)
                 folder.put_text(REQUIREMENTS, requirements(record["packages"].keys() - {"python"}))
-                loop.run(received)
+                with run.trackers.opened(folder, loop.lines, run.notify):
+                    loop.run(received)
                 say(f"Saved in {folder.path}.")
             loop.tell("on_end")
         known = {"tokenizer": run.encoder.tokenizer, "metrics": loop.lines}
@@ -216,6 +218,7 @@ class Training:
             held_out=run.held_out,
             best=Best(settings, algorithm.online and algorithm.needs_reward),
             callbacks=run.callbacks,
+            trackers=run.trackers,
             folder=self._folder,
             checkpoints=Checkpoints(self._folder, keeper, settings.save_total_limit),
             dropout=self._dropout,

@@ -3,11 +3,9 @@
 import asyncio
 import pickle
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import attrs
 
@@ -17,11 +15,10 @@ from graftwork.records import Rollout, Step, Task
 from graftwork.run import signals
 from graftwork.run.engines.local import Engine
 from graftwork.run.metrics import Means
+from graftwork.run.notebook import off_any_loop
 from graftwork.run.online.explorer import Explorer, Sample
 from graftwork.run.online.samplers import Served
 from graftwork.run.online.versions import Publisher
-
-T = TypeVar("T")
 
 
 class Inline:
@@ -37,7 +34,6 @@ class Inline:
         self._processes = engine.scorer.processes
         # One event loop for the whole run: an async reward's client is bound to its first loop.
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        self._thread = ThreadPoolExecutor(1)
 
     def explore(
         self, tasks: list[Task], step: Step, version: int, lineage: int
@@ -52,14 +48,11 @@ class Inline:
                 own, sample = tasks * processes.is_main, sampler.sample
                 path = self._publisher.publish(version, lineage)
                 if processes.on_main(lambda: sampler.version != version):
-                    load = partial(self._load, sampler, path, version)
-                    processes.on_main(lambda: off_any_loop(load, self._thread))
+                    processes.on_main(partial(self._load, sampler, path, version))
             else:
                 policy = stack.enter_context(self._engine.gathered())
                 sample = sampler(policy, version=version).sample
-            shares = processes.together(
-                lambda: off_any_loop(lambda: self._explore(own, step, sample), self._thread)
-            )
+            shares = processes.together(lambda: self._explore(own, step, sample))
         found = {number: parts for share in shares for number, parts in share.items()}
         outcomes = [
             Outcome(task=task, rollouts=found[task.number][0], failure=found[task.number][1])
@@ -67,9 +60,11 @@ class Inline:
         ]
         return outcomes, Means.of(*processes.gather(logged.sums()))
 
+    @off_any_loop()
     def _load(self, sampler: Served, path: Path, version: int) -> None:
         self._runner.run(sampler.load(path, version))
 
+    @off_any_loop()
     def _explore(
         self, tasks: list[Task], step: Step, sample: Sample
     ) -> dict[int, tuple[tuple[Rollout, ...], str | None]]:
@@ -83,25 +78,11 @@ class Inline:
         sent = (lambda rollout: rollout) if self._processes.count == 1 else _sendable
         return {o.task.number: (tuple(map(sent, o.rollouts)), o.failure) for o in outcomes}
 
+    @off_any_loop()
     def close(self) -> None:
-        def close() -> None:
-            with self._runner:
-                if isinstance(self._sampler, Served):
-                    self._runner.run(self._sampler.close())
-
-        with self._thread:
-            off_any_loop(close, self._thread)
-
-
-def off_any_loop(function: Callable[[], T], thread: ThreadPoolExecutor) -> T:
-    """In this thread, where rewards can use signals, unless a notebook's loop runs here."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        return thread.submit(function).result()
-    return function()
+        with self._runner:
+            if isinstance(self._sampler, Served):
+                self._runner.run(self._sampler.close())
 
 
 def _sendable(rollout: Rollout) -> Rollout:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType
 from typing import Any
 
@@ -10,7 +9,7 @@ import attrs
 
 from graftwork.errors import OptionError
 from graftwork.records import Group, Step
-from graftwork.run.online.inline import off_any_loop
+from graftwork.run.notebook import off_any_loop
 from graftwork.run.online.reward_funcs import RewardFuncs, has_options, load_reward
 from graftwork.run.online.rewards import reward_groups
 from graftwork.run.options import Settings
@@ -59,8 +58,8 @@ def reward(groups: Iterable[Group], /, **options: Any) -> list[Group]:
                 scored += reward_groups(batch, [result], weights)
         return scored
 
-    with ThreadPoolExecutor(1) as thread:
-        return off_any_loop(score, thread)
+    with off_any_loop():
+        return score()
 
 
 def _bare(group: Group) -> Group:

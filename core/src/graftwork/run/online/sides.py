@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Literal
@@ -19,9 +18,10 @@ from graftwork.records import Step
 from graftwork.run import signals
 from graftwork.run.assembly import Assembly
 from graftwork.run.feed import total_steps
+from graftwork.run.notebook import off_any_loop
 from graftwork.run.online.desk import Desk
 from graftwork.run.online.explorer import Explorer
-from graftwork.run.online.inline import Inline, off_any_loop
+from graftwork.run.online.inline import Inline
 from graftwork.run.online.notes import OrderNote, pack
 from graftwork.run.online.samplers import Resident, Served, sampling
 from graftwork.run.online.service import Service
@@ -31,6 +31,7 @@ from graftwork.run.online.versions import WEIGHTS, Publisher
 from graftwork.run.storage.folder import output_path
 from graftwork.run.storage.keeper import Keeper
 from graftwork.run.storage.record import identity
+from graftwork.run.storage.samples import Samples
 from graftwork.terminal import say
 
 
@@ -106,6 +107,12 @@ def make_supply(
         settings,
         schedule,
         run.notify,
+        samples=Samples(
+            output_path(settings.output_dir),
+            limit=settings.save_samples * run.processes.is_main,
+            decode=run.encoder.tokenizer.decode,
+            notify=run.notify,
+        ),
         needs_reward=run.recipe.algorithm.needs_reward,
         brings_old_turns=run.recipe.brings_old_turns,
     )
@@ -147,11 +154,9 @@ def explore(run: Assembly, *, is_alone: bool) -> None:
             notify=run.notify,
         )
         say(f"Exploring for {run.record['algorithm']}.")
-        with ThreadPoolExecutor(1) as thread:
+        with off_any_loop():
             try:
-                off_any_loop(
-                    lambda: asyncio.run(signals.interruptible(service.run(is_done))), thread
-                )
+                asyncio.run(signals.interruptible(service.run(is_done)))
             except SignalledError as signalled:
                 signals.leave(signalled.number)
         say("The run has finished." if buffer.is_finished() else "All tasks are in the buffer.")

@@ -23,6 +23,7 @@ OPERATIONAL = {
     *attrs.fields_dict(ProcessOptions),
     *("output_dir", "callbacks", "microbatch_tokens", "gradient_checkpointing", "sampler_rows"),
     *("mode", "buffer", "sync_timeout", "sampler", "sampler_tolerance"),
+    *("report_to", "run_name", "save_samples"),
 }
 """The options that say how a run is carried out, and not what it computes."""
 
