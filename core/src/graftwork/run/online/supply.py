@@ -21,6 +21,7 @@ from graftwork.run.online.tasks import Lot, Tasks
 from graftwork.run.online.warnings import Warnings
 from graftwork.run.options import Settings
 from graftwork.run.randomness import reseed
+from graftwork.run.storage.samples import Samples
 
 HOPELESS = 8
 """A run stops once this many tasks of a step have failed and none has succeeded."""
@@ -70,8 +71,10 @@ class Supply:
         *,
         needs_reward: bool,
         brings_old_turns: bool,
+        samples: Samples,
     ) -> None:
         self.desk, self.schedule, self.tasks = desk, schedule, tasks
+        self.samples = samples
         self._settings, self._operators = settings, hooks.all("graftwork_operate")
         self._warnings = Warnings(hooks, schedule, notify, needs_reward=needs_reward)
         self._reads_versions = desk.is_apart or brings_old_turns
@@ -80,12 +83,17 @@ class Supply:
         """The plugins whose state sampling may change."""
 
     def position(self) -> dict[str, Any]:
-        tasks = self.tasks
-        return {"tasks": tasks.count, "pending": list(tasks.pending), "lineage": self.desk.lineage}
+        return {
+            "tasks": self.tasks.count,
+            "pending": list(self.tasks.pending),
+            "lineage": self.desk.lineage,
+            "samples": self.samples.position(),
+        }
 
     def seek(self, position: Mapping[str, Any]) -> None:
         self.tasks.count, self.tasks.pending = position["tasks"], deque(position["pending"])
         self.desk.lineage = position["lineage"]
+        self.samples.seek(*position.get("samples", (0, [])))
 
     def advance(self, step: Step, start: int) -> None:
         """Before each step, set the explorers to work. The next round follows `start` steps."""

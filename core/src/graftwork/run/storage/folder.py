@@ -22,6 +22,7 @@ from graftwork.run.storage.files import (
     write_stamped,
     writing,
 )
+from graftwork.run.storage.samples import SAMPLES
 
 METRICS = "metrics.jsonl"
 CONFIGS = ("config.json", "adapter_config.json")
@@ -48,6 +49,7 @@ class Folder:
         self.path, self.processes = path, processes
         self.record: dict[str, Any] = {}
         """What run.json says; empty while the folder holds no run."""
+        self._noted = 0
 
     @property
     def is_finished(self) -> bool:
@@ -130,11 +132,14 @@ class Folder:
     def running(self, record: Mapping[str, Any]) -> Iterator[None]:
         """Keeps `status` in run.json true, however the run ends."""
         self.record = {"format_version": None, "status": None, **record}  # first in the file
+        self.record.pop("error", None)
         self.note(status="running")
         try:
             yield
         except BaseException as error:
             self.record["status"] = "failed" if isinstance(error, Exception) else "interrupted"
+            if isinstance(error, Exception):
+                self.record["error"] = f"{type(error).__name__}: {error}"[:2000]
             if self.processes.is_main:  # alone: the others may be gone
                 with suppress(OSError, GraftworkError):
                     write_stamped(self.path / "run.json", self.record)
@@ -150,6 +155,7 @@ class Folder:
         def rewind() -> None:
             if checkpoint is None:
                 (self.path / METRICS).write_bytes(b"")
+                (self.path / SAMPLES).unlink(missing_ok=True)
             else:
                 shutil.copyfile(checkpoint / METRICS, self.path / METRICS)
 
@@ -160,6 +166,10 @@ class Folder:
             valid = {name: value if isfinite(value) else None for name, value in line.items()}
             with (self.path / METRICS).open("a", encoding="utf-8") as file:
                 file.write(json.dumps(valid) + "\n")
+            # At once, for whoever watches the run, or finds it killed.
+            if self._noted != (count := len(self.record.get("notices", ()))):
+                self._noted = count
+                write_stamped(self.path / "run.json", self.record)
 
         self._write(append)
 

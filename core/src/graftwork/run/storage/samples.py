@@ -1,0 +1,174 @@
+"""samples.json: a few groups from every part of an online run, as text for a person to read."""
+
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from graftwork.records import Example, Group, Rollout
+from graftwork.run.storage.files import write_stamped
+
+SAMPLES = "samples.json"
+GROUP_BYTES = 64_000
+_Entry = dict[str, Any]
+
+
+@attrs.define
+class Samples:
+    """Keeps three groups of each stretch of steps, and doubles the stretches as the run goes on."""
+
+    folder: Path
+    limit: int
+    decode: Callable[[list[int]], Any]
+    notify: Callable[[str], None]
+    entries: list[_Entry] = attrs.field(factory=list, init=False)
+    """With those that are collated for later steps. It is replaced, and never changed in place."""
+    _step: int = attrs.field(default=0, init=False)
+    _written: list[_Entry] | None = attrs.field(default=None, init=False)
+
+    def position(self) -> tuple[int, list[_Entry]]:
+        return self._step, self.entries
+
+    def seek(self, step: int, entries: list[_Entry]) -> None:
+        self._step, self.entries = step, entries
+        self._write()
+
+    def collated(self, step: int, groups: list[Group], examples: Iterable[Example]) -> None:
+        if self.limit and groups:
+            examples, heads = list(examples), [_head(step, group) for group in groups]
+            new = [heads[i] | self._body(groups[i], examples) for i in _telling(heads)]
+            self.entries = self.entries + new
+
+    def stepped(self, step: int) -> None:
+        if not self.limit:
+            return
+        self._step, width = step, 1 << ((step - 1) // max(self.limit // 3, 1)).bit_length()
+        stretches = defaultdict(list)
+        for entry in self.entries:
+            if entry["step"] <= step:
+                stretches[(entry["step"] - 1) // width].append(entry)
+        kept = [own[i] for own in stretches.values() for i in _telling(own, self.limit)]
+        self.entries = kept + [entry for entry in self.entries if entry["step"] > step]
+        self._write()
+
+    def _write(self) -> None:
+        groups = [entry for entry in self.entries if entry["step"] <= self._step]
+        try:
+            if not groups and self.limit and self._written is None:
+                (self.folder / SAMPLES).unlink(missing_ok=True)
+            elif self.limit and groups != self._written:
+                write_stamped(self.folder / SAMPLES, {"format_version": None, "groups": groups})
+            self._written = groups
+        except OSError as error:  # nothing that is trained depends on it
+            self.notify(f"{SAMPLES} is out of date, since writing it failed: {error.strerror}.")
+
+    def _body(self, group: Group, examples: list[Example]) -> _Entry:
+        """Texts and lists are cut ever shorter, until the whole fits."""
+        columns = {
+            name: value for name, value in group.task.row.columns.items() if name != "prompt"
+        }
+        ranked = sorted(group.rollouts, key=lambda rollout: -(_finite(rollout.reward) or 0))
+        contexts = [rollout.turns[0].context_ids for rollout in group.rollouts]
+        prompts = {ids: self.decode(list(ids)) for ids in set(contexts)}
+        room = 8192
+        while True:
+            shown = {id(rollout) for rollout in _ends(ranked, room // 64)}
+            body = {
+                "place": _cut(group.task.row.place, room),
+                "columns": _named({n: _cut(str(v), room // 8) for n, v in columns.items()}, room),
+                "prompt": _cut(prompts[contexts[0]], room),
+                "rollouts": [
+                    _rollout(rollout, examples, room)
+                    | ({} if ids == contexts[0] else {"prompt": _cut(prompts[ids], room)})
+                    for rollout, ids in zip(group.rollouts, contexts, strict=True)
+                    if id(rollout) in shown
+                ],
+            }
+            if len(json.dumps([[body]], indent=2)) < GROUP_BYTES - 500:  # the head needs less
+                return body
+            room = room * 2 // 3
+
+
+def _head(step: int, group: Group) -> _Entry:
+    rewards = [value for r in group.rollouts if (value := _finite(r.reward)) is not None]
+    return {
+        "step": step,
+        "task": group.task.number,
+        "size": len(group.rollouts),
+        "reward": statistics.mean(rewards) if rewards else None,
+        "reward_std": statistics.pstdev(rewards) if rewards else None,
+    }
+
+
+def _telling(heads: list[_Entry], most: int = 3) -> list[int]:
+    """The places of the most mixed, the worst and the best. Of equals, the first."""
+    places = [i for i, head in enumerate(heads) if head["reward"] is not None] or [0]
+    roles = (("reward_std", 1), ("reward", -1), ("reward", 1))[:most]
+    return sorted({max(places, key=lambda i: sign * (heads[i][key] or 0)) for key, sign in roles})
+
+
+def _rollout(rollout: Rollout, examples: list[Example], room: int) -> _Entry:
+    """Its `extras` are what collate told the loss, each as a mean over the trained tokens."""
+    made = [(e, s) for e in examples for s in e.sequences if s.source == rollout.id]
+    extras: dict[str, list[float]] = defaultdict(list)
+    for example, sequence in made:
+        for name, value in {**sequence.extras, **example.extras}.items():
+            if not name.startswith("_"):
+                extras[name] += (
+                    value if isinstance(value, tuple) else [value] * sequence.num_trained
+                )
+    means = {name: _finite(statistics.fmean(values)) for name, values in extras.items() if values}
+    return {
+        "id": rollout.id,
+        "completion": _completion(rollout.completion, room),
+        "turns": len(rollout.turns),
+        "tokens": len(rollout.sampled_ids),
+        "trained_tokens": sum(sequence.num_trained for _, sequence in made),
+        "finish_reason": rollout.turns[-1].finish_reason,
+        "reward": _finite(rollout.reward),
+        "rewards": _named({name: _finite(own) for name, own in rollout.rewards.items()}, room),
+        "extras": _named(means, room),
+    }
+
+
+def _completion(completion: Any, room: int) -> list[dict[str, str]]:
+    """As messages. Plain text has no role; tool calls and the like follow a message's content."""
+    parts, messages = [], completion if isinstance(completion, list) else [completion]
+    for message in messages:
+        fields = dict(message) if isinstance(message, Mapping) else {"content": message}
+        role, content = fields.pop("role", ""), fields.pop("content", None)
+        lines = [str(content)] * bool(content) + [f"{k}: {v}" for k, v in fields.items() if v]
+        parts.append((str(role), "\n".join(lines)))
+    shown = _ends(parts, room // 128)
+    if left := len(parts) - len(shown):
+        shown.insert(len(shown) // 2, ("", f"[{left:,} messages left out]"))
+    share = 2 * room // (len(shown) + 1)
+    return [{"role": role[:32], "text": _cut(text, share)} for role, text in shown]
+
+
+def _finite(value: Any) -> float | None:
+    """An operator may have put anything in a rollout's rewards."""
+    return float(value) if isinstance(value, int | float) and isfinite(value) else None
+
+
+def _ends(items: list[Any], most: int) -> list[Any]:
+    half = most // 2 + 1
+    return list(items) if len(items) <= 2 * half else items[:half] + items[-half:]
+
+
+def _named(values: Mapping[str, Any], room: int) -> dict[str, Any]:
+    return {str(name)[:64]: value for name, value in islice(values.items(), room // 32 + 4)}
+
+
+def _cut(text: str, room: int) -> str:
+    """Both ends stay: the last words of an answer are usually the ones that are scored."""
+    if len(text) <= room + 40:
+        return text
+    half = room // 2 + 1
+    return f"{text[:half]} [{len(text) - 2 * half:,} characters left out] {text[-half:]}"
