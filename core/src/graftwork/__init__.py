@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from graftwork.run.inspection import Inspection, inspect
     from graftwork.run.online.scoring import reward
     from graftwork.run.result import Run
+    from graftwork.run.summary import Evaluation
     from graftwork.run.train import train
     from graftwork.scaffold import new
     from graftwork.scores import ModelScores, Scores
@@ -54,6 +55,7 @@ __all__ = [
     "DataError",
     "DropRow",
     "Encoder",
+    "Evaluation",
     "Event",
     "Example",
     "GraftworkError",
@@ -125,6 +127,7 @@ _HOMES = {
     "run.inspection": "Inspection inspect",
     "run.online.scoring": "reward",
     "run.result": "Run",
+    "run.summary": "Evaluation",
     "run.train": "train",
     "scaffold": "new",
     "scores": "ModelScores Scores",
@@ -137,6 +140,10 @@ if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid
     def __getattr__(name: str) -> Any:
         for home, names in _HOMES.items():
             if name in names.split():
+                import warnings
+
+                # tqdm's advice on import, in a notebook. Our own bar needs no widgets.
+                warnings.filterwarnings("ignore", "IProgress not found", module="tqdm")
                 globals()[name] = getattr(import_module(f"graftwork.{home}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'graftwork' has no attribute {name!r}")

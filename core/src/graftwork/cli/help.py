@@ -4,21 +4,25 @@ import inspect
 import shutil
 import textwrap
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import attrs
 
 from graftwork.cli.flags import installed_algorithms
 from graftwork.run.online.reward_funcs import has_options, load_reward
-from graftwork.run.options import GROUPS, OnlineOptions, ReferenceOptions, Settings
+from graftwork.run.options import GROUPS, CommandOptions, OnlineOptions, ReferenceOptions, Settings
 from graftwork.run.recipe import NAMING, defaults, load_addons, load_algorithm, options_class
 from graftwork.run.values import Words, build, is_choice, option_help, option_types
 
 
-def _entries(cls: type, changed: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def _entries(
+    cls: type, changed: Mapping[str, Any], prefix: str = "", hidden: Collection[str] = ()
+) -> Iterator[str]:
     texts, width = option_help(cls), min(shutil.get_terminal_size().columns, 100)
     for name, kind in option_types(cls).items():
+        if prefix + name in hidden:
+            continue
         default = changed.get(prefix + name, attrs.fields_dict(cls)[name].default)
         choices = typing.get_args(kind) if is_choice(kind) else ()
         line = f"  --{prefix}{name}" + (f" {{{','.join(map(str, choices))}}}" if choices else "")
@@ -32,13 +36,17 @@ def _entries(cls: type, changed: Mapping[str, Any], prefix: str = "") -> Iterato
         )
 
 
-def help_text(usage: str, algorithm: str | None, flags: Mapping[str, Words]) -> str:
+def help_text(
+    usage: str, algorithm: str | None, flags: Mapping[str, Words], refused: Collection[str] = ()
+) -> str:
+    """`refused` is given for `evaluate`, which needs no algorithm and has options of its own."""
     usage = f"usage: {usage}\n\nOptions may also stand in the config file; flags beat the file."
-    if algorithm is None:
+    if algorithm is None and not refused:
         return f"{usage}\n`ALGORITHM --help` lists them.\n\n{installed_algorithms()}"
     plugin, declared = load_algorithm(algorithm)
     changed = defaults(declared)
     sections = [(plugin.name, options_class(plugin), "")]
+    sections += [("Evaluating", CommandOptions, "")] * bool(refused)
     named = build(Settings, {n: v for n, v in {**changed, **flags}.items() if n in NAMING})
     for addon in load_addons(named, declared):
         sections.append((addon.name, options_class(addon), f"{addon.name}."))
@@ -49,8 +57,10 @@ def help_text(usage: str, algorithm: str | None, flags: Mapping[str, Words]) -> 
         ReferenceOptions: callable(declared.models) or "reference" in declared.models,
     }
     sections += [(group.__doc__ or "", group, "") for group in GROUPS if applies.get(group, True)]
-    lines = [usage.replace("ALGORITHM", algorithm), "", inspect.getdoc(plugin.target) or ""]
+    lines = [usage]
+    if algorithm is not None:
+        lines = [usage.replace("ALGORITHM", algorithm), "", inspect.getdoc(plugin.target) or ""]
     for title, cls, prefix in sections:
-        if entries := list(_entries(cls, changed, prefix)):
+        if entries := list(_entries(cls, changed, prefix, refused)):
             lines += ["", f"{title}:", *entries]
     return "\n".join(lines)

@@ -15,6 +15,7 @@ from graftwork.terminal import say
 _BUILT_IN = {
     "train": "Train a model with an algorithm.",
     "inspect": "Show what would be trained, token by token.",
+    "evaluate": "Score a model or a run's checkpoints on held-out rows.",
     "export": "Write a stand-alone model, with any adapter merged in.",
     "new": "Write a plugin's package, ready to publish.",
     "check": "Run the conformance kit on a plugin.",

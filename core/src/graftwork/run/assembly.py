@@ -1,6 +1,6 @@
 """What each process of a run sets up before any weights are loaded, cheapest checks first."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any
@@ -11,7 +11,9 @@ from graftwork.errors import OptionError
 from graftwork.manager import Plugin
 from graftwork.model.hardware import choose_device, choose_precision
 from graftwork.model.loading import Loader, is_name
+from graftwork.model.network import Network
 from graftwork.model.processes import Processes, launched
+from graftwork.model.scorer import Scorer
 from graftwork.registry import lifecycle_notices
 from graftwork.run.adaptation import plan_adaptation
 from graftwork.run.callbacks import Callbacks
@@ -19,6 +21,7 @@ from graftwork.run.engines import choose_strategy
 from graftwork.run.engines.remote import LOCAL_OPTIONS, check_models
 from graftwork.run.inputs import Inputs
 from graftwork.run.models import Models, declared_models
+from graftwork.run.online.examiner import TOTAL, PassMark
 from graftwork.run.online.explorer import SingleTurn
 from graftwork.run.online.reward_funcs import RewardFuncs
 from graftwork.run.recipe import Recipe
@@ -57,7 +60,8 @@ class Assembly:
         self.encoder, new_ids = make_encoder(settings, loader, config, self.notify)
         # A model that needs sharding would not fit on the device before it is sharded.
         home = torch.device("cpu") if self.strategy == "fsdp" else self.device
-        declared = declared_models(recipe, rewards.models(self.encoder.tokenizer))
+        is_online = recipe.algorithm.online
+        declared = declared_models(recipe, rewards.models(self.encoder.tokenizer) * is_online)
         self.models = Models(declared, settings, adaptation, loader, self.encoder, new_ids, home)
         if settings.learner is not None:
             self._check_remote(loader, count)
@@ -65,13 +69,19 @@ class Assembly:
 
         self.inputs = Inputs(with_rows(recipe, self.hooks), self.encoder)
         self.dataset, self.held_out, self.further = self.inputs.load()
-        self.advice = self.inputs.review()
+        self.tasks, self.advice = self.inputs.tasks, self.inputs.review()
+        passing = settings.pass_reward or next(iter(rewards.functions), TOTAL)
+        self.pass_mark = PassMark(passing, settings.pass_threshold)
         # Another rollout may bring further arguments for the reward functions.
         rollouts = self.hooks.all("graftwork_rollout")
         if rollouts and isinstance(rollouts[0].plugin.target, SingleTurn):
-            for rows in filter(None, (self.dataset, self.held_out)):
+            for rows in filter(None, (self.dataset if is_online else None, self.tasks)):
                 rewards.check(rows, rows.column_names)
+            if len(self.hooks.all("graftwork_reward")) == 1:
+                self.pass_mark.check(rewards.functions)
         datasets = {"dataset": self.dataset, "eval_dataset": self.held_out, **self.further}
+        if "eval_tasks" in self.inputs.reports:
+            datasets["eval_tasks"] = self.tasks
         self.record = describe_run(recipe, rewards.packages, datasets)
 
     def _share(self, rewards: RewardFuncs, is_explorer: bool) -> None:
@@ -82,7 +92,7 @@ class Assembly:
             "on_policy": not is_stale and schedule.span == 1 and not schedule.lead,
             "stale_samples": is_stale,
             **({"max_staleness": schedule.bound} if recipe.algorithm.online else {}),
-            "explores": recipe.algorithm.online and (is_explorer or settings.mode == "sync"),
+            "explores": recipe.generates and (is_explorer or settings.mode == "sync"),
         }
         weights = dict(zip(rewards.functions, settings.reward_weights or (), strict=False))
         for plugin in recipe.plugins:
@@ -111,10 +121,26 @@ class Assembly:
             self.notices.append(notice)
             say(notice)
 
+    def scorer(self, networks: Mapping[str, Network]) -> Scorer:
+        """An offline run's temperature is for its samples, and must not reach its loss."""
+        return Scorer(
+            networks,
+            precision=self.precision,
+            temperature=self.settings.temperature if self.recipe.algorithm.online else 1.0,
+            budget=self.settings.microbatch_tokens,
+            processes=self.processes,
+        )
+
     def set_up(self, score: Any, stack: ExitStack, only: Collection[Plugin] | None = None) -> None:
+        """In an offline run, the plugins that only generate and reward get the tasks as rows."""
+        takers = (*self.hooks.all("graftwork_rollout"), *self.hooks.all("graftwork_reward"))
+        examining = {p.plugin for p in takers} - {
+            p.plugin for p in self.hooks.all("graftwork_loss")
+        }
         for provider in self.hooks.all("graftwork_teardown"):
             if only is None or provider.plugin in only:
                 stack.callback(provider)
         for provider in self.hooks.all("graftwork_setup"):
             if only is None or provider.plugin in only:
-                provider(rows=self.dataset, score=score)
+                examines = provider.plugin in examining and not self.recipe.algorithm.online
+                provider(rows=self.tasks if examines else self.dataset, score=score)

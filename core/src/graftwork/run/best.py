@@ -23,14 +23,17 @@ class Best:
         """Whether each new best is to be saved. Otherwise it is the best of those saved anyway."""
         self.state: dict[str, Any] = {"step": None, "value": None, "stale": 0}
 
-    def judge(self, line: Mapping[str, float], *, saved: bool) -> bool:
-        """Take in a line with an evaluation, and say whether it is the new best."""
+    def check(self, line: Mapping[str, float]) -> None:
         if self.metric not in line and self.is_sought and self.state["step"] is None:
             offered = [name for name in line if name.startswith("eval_")]
             raise OptionError(
                 f"Evaluation gives no {self.metric}.{suggest(self.metric, offered)}\n"
                 f"Set metric_for_best_model to one of {', '.join(offered)}."
             )
+
+    def judge(self, line: Mapping[str, float], *, saved: bool) -> bool:
+        """Take in a line with an evaluation, and say whether it is the new best."""
+        self.check(line)
         if not (saved or self.is_sought):
             return False
         value, best = line.get(self.metric, float("nan")), self.state["value"]

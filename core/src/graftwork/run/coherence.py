@@ -1,12 +1,15 @@
 """Refuses options that are missing, and options that the others would make idle."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from graftwork.errors import OptionError
-from graftwork.run.options import Settings
+from graftwork.run.options import OnlineOptions, SamplingOptions, Settings
+
+if TYPE_CHECKING:
+    from graftwork.run.recipe import Recipe
 
 _LOADING_OPTIONS = {
     "dtype": "Use precision.",
@@ -17,7 +20,39 @@ _LOADING_OPTIONS = {
 }
 
 
-def check_options(settings: Settings, given: Mapping[str, Any], has_own_rows: bool) -> None:
+def check_sampling(recipe: "Recipe", given: Mapping[str, Any]) -> None:
+    """An offline algorithm samples only to evaluate, and only if something rewards the samples."""
+    settings, algorithm = recipe.settings, recipe.plugins[0].name
+    sets = settings.eval_dataset, settings.eval_split, settings.eval_fraction or None
+    evaluates = recipe.only_evaluates or any(rows is not None for rows in sets)
+    no_rows = not evaluates and "there is no eval_dataset, eval_split or eval_fraction"
+    idle: dict[str, Any] = dict.fromkeys(("pass_reward", "pass_threshold"), no_rows)
+    idle["eval_on_start"] = settings.eval_on_start and no_rows
+    if settings.temperature == 0:
+        if recipe.algorithm.online:
+            raise OptionError(
+                f"temperature must be above 0, since the loss of {algorithm} divides by it.\n"
+                "`graftwork evaluate`, without an algorithm, can decode greedily."
+            )
+        greedy = "temperature 0 gives only the likeliest completion"
+        idle |= dict.fromkeys(("top_p", "top_k"), greedy)
+        idle["num_generations"] = settings.num_generations > 1 and greedy
+    if not recipe.algorithm.online:
+        idle |= dict.fromkeys(attrs.fields_dict(OnlineOptions), f"{algorithm} does not sample")
+        if reason := no_rows or (not recipe.generates and "there are no reward_funcs"):
+            reason = f"{algorithm} does not sample except to evaluate, and {reason}"
+            idle |= dict.fromkeys(attrs.fields_dict(SamplingOptions), reason)
+    _refuse(idle, given)
+    if recipe.generates and not recipe.algorithm.online and settings.learner is not None:
+        raise OptionError(
+            "An offline run generates only from a model of its own, and not on a learner.\n"
+            "Remove the rewards, and use `graftwork evaluate` on the finished model."
+        )
+
+
+def check_options(
+    settings: Settings, given: Mapping[str, Any], has_own_rows: bool, *, online: bool
+) -> None:
     for name in ("model", *["dataset"] * (not has_own_rows)):
         if getattr(settings, name) is None:
             raise OptionError(f"{name} is required. Give it as --{name} or in the config.")
@@ -54,7 +89,7 @@ def check_options(settings: Settings, given: Mapping[str, Any], has_own_rows: bo
             not settings.sync_ref_model and "sync_ref_model is not set",
         ),
         "precompute_ref_log_probs": settings.precompute_ref_log_probs
-        and (settings.sync_ref_model or settings.reward_funcs or settings.rollout)
+        and (settings.sync_ref_model or (online and (settings.reward_funcs or settings.rollout)))
         and "the reference changes, or no sequence comes twice",
         "early_stopping_threshold": not settings.early_stopping_patience
         and "early_stopping_patience is not set",
@@ -76,6 +111,9 @@ def check_options(settings: Settings, given: Mapping[str, Any], has_own_rows: bo
         **dict.fromkeys(
             ("adam_beta1", "adam_beta2", "adam_epsilon"), settings.optim == "sgd" and "optim is sgd"
         ),
+        "run_name": settings.run_name
+        and not {*settings.report_to} - {"none"}
+        and "report_to names no tracker",
         "dataset": has_own_rows and "a plugin of the run brings the rows",
         "sampler_tolerance": not (settings.sampler or settings.learner) and "sampler is not set",
         "sampler": settings.sampler and settings.learner and "the learner samples",
@@ -94,6 +132,10 @@ def check_options(settings: Settings, given: Mapping[str, Any], has_own_rows: bo
         and settings.mode in ("explore", "train")
         and f"it starts both sides of a run, and mode is {settings.mode}",
     }
+    _refuse(idle, given)
+
+
+def _refuse(idle: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     for name, reason in idle.items():
         if reason and name in given:
             raise OptionError(f"{name} would have no effect: {reason}. Remove it.")

@@ -173,15 +173,16 @@ class Feed:
             if finished:
                 self._supply.desk.publisher.clear()
 
-    def held_out(self, dataset: Dataset, step: Step, metrics: Means) -> Iterator[Work]:
-        """One pass over other rows. It changes neither the order nor the samples of training."""
+    def held_out(self, items: Dataset | list[Group], step: Step) -> Iterator[Work]:
+        """One pass over other rows, or their groups. It does not change the order of training."""
         size, drawn = self._settings.batch_size, Counter[str]()
-        groups = self._supply.held_out(dataset, step, metrics) if self._supply else []
         reseed(self._settings.seed, step.number, "evaluate")
-        for number in range(ceil(len(groups or dataset) / size)):
-            own = groups[number * size : (number + 1) * size]
-            rows = [group.task.row for group in own] or dataset.batch(number, size)
-            yield self._work(rows, own, step, drawn)
+        for number in range(ceil(len(items) / size)):
+            if isinstance(items, Dataset):
+                yield self._work(items.batch(number, size), [], step, drawn)
+            else:
+                groups = items[number * size : (number + 1) * size]
+                yield self._work([group.task.row for group in groups], groups, step, drawn)
 
     def _work(self, rows: list[Row], groups: list[Group], step: Step, drawn: Counter[str]) -> Work:
         def draw(name: str, count: int) -> list[Row]:

@@ -15,6 +15,7 @@ from graftwork.errors import DataError, DropRow, OptionError, PluginError, sugge
 from graftwork.manager import blame
 from graftwork.records import Row
 from graftwork.run.progress import counted
+from graftwork.run.prompts import Prompts
 from graftwork.run.recipe import Recipe
 from graftwork.run.values import build
 
@@ -36,6 +37,17 @@ class Inputs:
         self._recipe, self._settings, self._encoder = recipe, recipe.settings, encoder
         self.reports: dict[str, list[Report]] = {}
         """By the option that names the dataset."""
+        self.tasks: Dataset | None = None
+        """The held-out rows to generate from, once they are loaded."""
+        settings = recipe.settings
+        is_apart = settings.eval_dataset is not None or settings.eval_split is not None
+        self._held = "eval_dataset" if is_apart else "dataset"
+        self._prompts = None
+        if recipe.generates and recipe.has_loss and not recipe.algorithm.online:
+            self._prompts = Prompts(encoder, all_held_out=not settings.eval_fraction)
+
+    def _is_held_out(self, option: str) -> bool:
+        return option == ("dataset" if self._recipe.only_evaluates else "eval_dataset")
 
     def _sources(self, option: str, value: Any, **shared: Any) -> list[Source]:
         is_mixture = isinstance(value, list | tuple) and value and all(map(_is_source, value))
@@ -44,6 +56,8 @@ class Inputs:
             own = entry if isinstance(entry, Mapping) and "path" in entry else {"path": entry}
             inherited = {"encoding": self._settings.encoding, "sample_by": self._settings.sample_by}
             sources.append(build(Source, {**inherited, **shared, **own}, f"{option}."))
+        if self._is_held_out(option) and any(source.weight is not None for source in sources):
+            raise OptionError(f"Every row of {option} counts once. Remove its weights.")
         if len({source.weight is None for source in sources}) > 1:
             raise OptionError(f"Only some of {option} have a weight. Give one to all, or to none.")
         return sources
@@ -61,7 +75,7 @@ class Inputs:
     def _rows(self, option: str, source: Source, parser: Callable[..., Any]) -> Iterator[list[Row]]:
         """What each kept row of a source becomes. Its report is the last of `reports[option]`."""
         settings, limit = self._settings, None
-        if source.is_stream and option != "eval_dataset":
+        if source.is_stream and not self._is_held_out(option):
             if settings.max_steps is None:
                 raise OptionError(f"{source.name} may never end. Set max_steps, or make it a list.")
             limit = round(
@@ -84,7 +98,9 @@ class Inputs:
 
         report = Report(source.name)
         self.reports.setdefault(option, []).append(report)
-        return encoded(source, parse, report, skip_bad_rows=settings.skip_bad_rows, limit=limit)
+        prompts = self._prompts if option == self._held else None
+        read = prompts.watching(parse, report) if prompts else parse
+        return encoded(source, read, report, skip_bad_rows=settings.skip_bad_rows, limit=limit)
 
     def _load(
         self, option: str, sources: list[Source], parser: Callable[..., Any], fraction: float = 0
@@ -118,16 +134,25 @@ class Inputs:
         parts, held = self._load(
             "dataset", self._training_sources(), algorithm.rows, settings.eval_fraction
         )
-        if settings.eval_dataset is not None or settings.eval_split is not None:
+        if self._recipe.only_evaluates:
+            held = parts
+        elif self._held == "eval_dataset":
             held, _ = self._load("eval_dataset", self._evaluation_sources(), algorithm.rows)
-        evaluation = Dataset(held, shuffle=False, seed=settings.seed)
+        if self._prompts:
+            held, tasks = self._prompts.split(held)
+            self.reports["eval_tasks"] = [self._prompts.report]
+            self.tasks = Dataset([tasks], shuffle=False, seed=settings.seed)
+        evaluation = Dataset(held, shuffle=False, seed=settings.seed) or None
+        if self._recipe.generates and not self._prompts:
+            self.tasks = evaluation
         further = {}
         for option, parser in algorithm.datasets.items():
             if (value := getattr(self._recipe.options, option)) is not None:
                 further[option] = self._mix(
                     option, self._load(option, self._sources(option, value), parser)[0]
                 )
-        return self._mix("dataset", parts), evaluation if len(evaluation) else None, further
+        rows = evaluation if self._recipe.only_evaluates else None
+        return rows or self._mix("dataset", parts), evaluation, further
 
     def _evaluation_sources(self) -> list[Source]:
         settings = self._settings
@@ -138,8 +163,6 @@ class Inputs:
             ]
         shared = {"columns": settings.columns, "split": settings.eval_split}
         sources = self._sources("eval_dataset", settings.eval_dataset, **shared)
-        if sources[0].weight is not None:
-            raise OptionError("Every row of eval_dataset counts once. Remove its weights.")
         return [
             attrs.evolve(s, config=s.config or settings.dataset_config)
             if s.name == settings.dataset
@@ -153,10 +176,10 @@ class Inputs:
 
     def review(self) -> list[str]:
         """Having read the rows: refuse options that changed none, and return any advice."""
-        settings, shapes = self._settings, self.shapes
+        settings, shapes, given = self._settings, self.shapes, self._recipe.given
         if not any(shape == "custom" or shape.endswith("conversational") for shape in shapes):
             for name in ("chat", "system_prompt", "chat_template_kwargs", "train_template_ending"):
-                if getattr(settings, name):
+                if getattr(settings, name) and name in given:
                     raise OptionError(
                         f"{name} would have no effect: the rows are {'; '.join(sorted(shapes))}. "
                         "Remove it, or give rows that have a prompt and set chat."
@@ -164,7 +187,8 @@ class Inputs:
         algorithm = self._recipe.algorithm
         if settings.train_template_ending and algorithm.online and not algorithm.datasets:
             raise OptionError("train_template_ending would have no effect on samples. Remove it.")
-        if not settings.split_long_text and not shapes & {"text", "custom"}:
+        is_cut = not settings.split_long_text and "split_long_text" in given
+        if is_cut and not shapes & {"text", "custom"}:
             raise OptionError(
                 "split_long_text would have no effect: no row is raw text. Remove it."
             )
@@ -174,7 +198,7 @@ class Inputs:
                 "The model has a chat template, but these prompts are fed as plain text. "
                 "Set chat to true to make them user messages."
             )
-        if not self._recipe.algorithm.online and "custom" not in shapes:
+        if not self._recipe.generates and "custom" not in shapes:
             targets = {name for source in self._training_sources() for name in source.columns}
             for name in sorted(targets - {*KNOWN}):
                 advice.append(f'columns names "{name}", which no shape has.{suggest(name, KNOWN)}')

@@ -9,7 +9,6 @@ from typing import Any
 
 import attrs
 
-from graftwork.data.dataset import Dataset
 from graftwork.errors import (
     DivergedError,
     GraftworkError,
@@ -24,7 +23,7 @@ from graftwork.run import signals
 from graftwork.run.best import Best
 from graftwork.run.callbacks import Callbacks, Event
 from graftwork.run.engines.local import Engine
-from graftwork.run.evaluation import evaluate
+from graftwork.run.evaluation import Evaluator
 from graftwork.run.feed import Feed
 from graftwork.run.metrics import Means, losses
 from graftwork.run.online.warnings import PATIENCE
@@ -57,7 +56,7 @@ class Loop:
     feed: Feed
     trainer: Trainer
     optimiser: Optimiser
-    held_out: Dataset | None
+    evaluator: Evaluator | None
     best: Best
     callbacks: Callbacks
     trackers: Trackers
@@ -91,6 +90,11 @@ class Loop:
         tally, total = self.tally, self.feed.total_steps
         self._note_best()
         self.tell("on_start")
+        if self.evaluator and self.settings.eval_on_start and not self.lines:
+            self._log(line := {"step": 0, **self.evaluator(0, total)})
+            self.best.check(line)  # it is no candidate, since it has no checkpoint
+            if "stop" in self.tell("on_evaluate"):
+                tally.stopped = "a callback asked for it"
         with progress(tally.step, total) as advance:
             while tally.step < total and not tally.stopped:
                 line = self._step()
@@ -141,11 +145,10 @@ class Loop:
         is_last = tally.step == self.feed.total_steps
         due = bool(settings.save_steps) and tally.step % settings.save_steps == 0
         events, improved = ["on_step"], False
-        if self.held_out and (is_last or tally.step % (settings.eval_steps or 2**62) == 0):
+        if self.evaluator and (is_last or tally.step % (settings.eval_steps or 2**62) == 0):
             # Of several processes, only one may have failed, and it cannot save by itself.
             with self._rescuing(line) if processes.count == 1 else nullcontext():
-                parts = self.feed, self.trainer, self.plugins, self.held_out
-                line |= evaluate(*parts, tally.step, processes)
+                line |= self.evaluator(tally.step, self.feed.total_steps)
             with self._rescuing(line):
                 improved = self.best.judge(line, saved=due)
             tally.stopped = None if is_last else self.best.reason_to_stop()

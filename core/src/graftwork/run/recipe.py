@@ -6,11 +6,12 @@ from typing import Any
 
 import attrs
 
-from graftwork.algorithm import Algorithm
+from graftwork.algorithm import Algorithm, Model
+from graftwork.data.parsers import prompt_rows
 from graftwork.errors import OptionError, PluginError, suggest
 from graftwork.manager import Plugin, blame, load_plugin
 from graftwork.registry import BACKENDS
-from graftwork.run.coherence import check_options
+from graftwork.run.coherence import check_options, check_sampling
 from graftwork.run.online.reward_funcs import has_options, load_reward
 from graftwork.run.online.schedule import Schedule, make_schedule
 from graftwork.run.options import OnlineOptions, SamplingOptions, Settings
@@ -29,7 +30,10 @@ _ELSEWHERE = {
     "deepspeed": "Use strategy.",
     "stages": "A config with stages is run without naming an algorithm.",
 }
-_SAMPLING, _ONLINE = attrs.fields_dict(SamplingOptions), attrs.fields_dict(OnlineOptions)
+_NO_ALGORITHM = Algorithm(
+    rows=prompt_rows, models={"policy": Model()}, defaults={"max_length": None}
+)
+"""What `evaluate` has in place of one, when it only generates."""
 NAMING = ("plugins", "rollout", "reward_funcs", "mode", "replay_fraction", *BACKENDS)
 """The options that decide which plugins a run has, whose own options are then known."""
 
@@ -49,6 +53,21 @@ class Recipe:
     settings: Settings
     given: Mapping[str, Any] = attrs.field(factory=dict)
     """The options that the user set, as they were written."""
+    only_evaluates: bool = False
+    """Whether all of `dataset` is held out."""
+
+    @property
+    def has_loss(self) -> bool:
+        return self.algorithm is not _NO_ALGORITHM
+
+    @property
+    def is_rewarded(self) -> bool:
+        return bool(self.rewards or self.settings.rollout is not None)
+
+    @property
+    def generates(self) -> bool:
+        """If the algorithm is offline, only to evaluate."""
+        return self.algorithm.online or self.is_rewarded or not self.has_loss
 
     @property
     def options(self) -> Any:
@@ -64,12 +83,15 @@ class Recipe:
 
     def core_options(self) -> dict[str, Any]:
         """The settings that apply to this algorithm, by name."""
-        unused = () if self.algorithm.online else (*_SAMPLING, *_ONLINE)
+        groups = () if self.generates else (SamplingOptions, OnlineOptions)
+        unused = {name for group in groups for name in attrs.fields_dict(group)}
         values = attrs.asdict(self.settings, recurse=False)
         return {name: value for name, value in values.items() if name not in unused}
 
 
 def load_algorithm(reference: Any) -> tuple[Plugin, Algorithm]:
+    if reference is None:
+        return Plugin("evaluate", None, kind="algorithm"), _NO_ALGORITHM
     plugin = load_plugin("algorithm", reference)
     algorithm = getattr(plugin.target, "algorithm", None)
     if not isinstance(algorithm, Algorithm):
@@ -123,10 +145,18 @@ def option_layers(keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [_layer(read_config(config) if config else {}), _layer(keywords)]
 
 
-def resolve(reference: Any, *options: Mapping[str, Any]) -> Recipe:
-    """Each layer of options beats those before it, and all beat the algorithm's defaults."""
+def resolve(
+    reference: Any,
+    *options: Mapping[str, Any],
+    only_evaluates: bool = False,
+    presets: Mapping[str, Any] | None = None,
+) -> Recipe:
+    """Each layer of options beats those before it, all beat the `presets`, and those beat the
+    algorithm's defaults."""
+    if reference is None and not only_evaluates:
+        raise OptionError("Name an algorithm first, such as one that `graftwork plugins` lists.")
     plugin, algorithm = load_algorithm(reference)
-    layers = [_layer(defaults(algorithm)), *map(_layer, options)]
+    layers = [_layer({**defaults(algorithm), **(presets or {})}), *map(_layer, options)]
     given = {name: value for layer in layers[1:] for name, value in layer.items()}
     usual, chosen = (
         build(Settings, {n: v for n, v in layer.items() if n in NAMING})
@@ -134,7 +164,7 @@ def resolve(reference: Any, *options: Mapping[str, Any]) -> Recipe:
     )
     added = [addon for addon in chosen.plugins if addon not in usual.plugins]
     addons = load_addons(attrs.evolve(chosen, plugins=(*usual.plugins, *added)), algorithm)
-    rewards = [load_reward(reference) for reference in chosen.reward_funcs if algorithm.online]
+    rewards = list(map(load_reward, chosen.reward_funcs))
     configured = list(filter(has_options, rewards))
 
     core, own = attrs.fields_dict(Settings), attrs.fields_dict(options_class(plugin))
@@ -153,7 +183,8 @@ def resolve(reference: Any, *options: Mapping[str, Any]) -> Recipe:
             elif space in spaces:
                 spaces[space] |= {option: value} if option else _mapping(name, value)
             elif layer is not layers[0] or not (option or isinstance(value, Mapping)):
-                raise _unknown(name, plugin.name, [*core, *own])
+                words = ["evaluate" if only_evaluates else "train", plugin.name]
+                raise _unknown(name, " ".join(words[: 1 + (reference is not None)]), [*core, *own])
 
     settings = build(Settings, {name: value for name, value in flat.items() if name in core})
     plugin.options = build(options_class(plugin), {n: v for n, v in flat.items() if n in own})
@@ -164,21 +195,19 @@ def resolve(reference: Any, *options: Mapping[str, Any]) -> Recipe:
         values = spaces[reward.name.replace("-", "_")]
         reward.options = build(reward.target, values, f"{reward.name}.")
     ours = {name: value for name, value in given.items() if name in core}
-    if not algorithm.online:
-        for name in sorted(ours.keys() & {*_SAMPLING, *_ONLINE}):
-            raise OptionError(
-                f"{name} would have no effect: {plugin.name} does not sample. Remove it."
-            )
-    check_options(
-        settings, ours, any(hasattr(p.target, "graftwork_dataset") for p in (plugin, *addons))
-    )
+    if settings.temperature == 0 and "num_generations" not in ours:
+        settings = attrs.evolve(settings, num_generations=1)
     recipe = Recipe(
         algorithm=algorithm,
         plugins=[plugin, *addons],
         rewards=rewards,
         settings=settings,
         given=given,
+        only_evaluates=only_evaluates,
     )
+    check_sampling(recipe, ours)
+    has_own_rows = any(hasattr(p.target, "graftwork_dataset") for p in recipe.plugins)
+    check_options(settings, ours, has_own_rows, online=algorithm.online)
     _ = recipe.schedule  # which refuses a bound that cannot be kept
     return recipe
 
@@ -189,7 +218,7 @@ def load_addons(settings: Settings, algorithm: Algorithm) -> list[Plugin]:
         named["buffer"] = named["buffer"] or "sqlite"
     if isinstance(named["buffer"], str):  # a URL's scheme is the plugin's name
         named["buffer"] = re.sub(r"(\+\w+)?://.*", "", named["buffer"], flags=re.DOTALL)
-    kinds = named if algorithm.online else ("learner", "launcher")
+    kinds = named if algorithm.online else ("rollout", "learner", "launcher")
     addons = [load_plugin("addon", addon) for addon in settings.plugins]
     return addons + [load_plugin(kind, named[kind]) for kind in kinds if named[kind] is not None]
 
@@ -206,12 +235,12 @@ def _mapping(name: str, value: Any) -> dict[str, Any]:
         raise OptionError(f"{name} is an add-on. Set its options as {name}.OPTION.") from error
 
 
-def _unknown(name: str, algorithm: str, known: list[str]) -> OptionError:
+def _unknown(name: str, command: str, known: list[str]) -> OptionError:
     hint = f" {_ELSEWHERE[name]}" if name in _ELSEWHERE else suggest(name, known)
     if "." in name:
         hint = (
             f' "{name.partition(".")[0]}" is not among the plugins and rewards that the run names.'
         )
     return OptionError(
-        f'Unknown option "{name}".{hint}\n`graftwork train {algorithm} --help` lists the options.'
+        f'Unknown option "{name}".{hint}\n`graftwork {command} --help` lists the options.'
     )

@@ -18,16 +18,24 @@ from graftwork.model.dropout import adapter_dropouts
 from graftwork.model.network import Network
 from graftwork.model.sampler import Sampler
 from graftwork.model.saving import stamp, teach_stop_ids
-from graftwork.model.scorer import Scorer
 from graftwork.run import signals
 from graftwork.run.assembly import Assembly
 from graftwork.run.best import Best
 from graftwork.run.engines import make_engine
 from graftwork.run.engines.remote import Remote, RemoteKeeper, RemoteTrainer
+from graftwork.run.evaluation import Evaluator, HeldOutLoss
 from graftwork.run.feed import Feed
 from graftwork.run.loop import Loop
 from graftwork.run.models import router_coefficient
-from graftwork.run.online.sides import local_samplers, make_supply, opened
+from graftwork.run.online.inline import event_loop
+from graftwork.run.online.sides import (
+    local_examiner,
+    local_samplers,
+    make_examiner,
+    make_supply,
+    opened,
+)
+from graftwork.run.online.supply import Supply
 from graftwork.run.optimiser import Optimiser
 from graftwork.run.reference import MOST_REMEMBERED, Follower, Memory
 from graftwork.run.storage.checkpoints import Checkpoints, checkpoints_in, manifest
@@ -73,7 +81,7 @@ class Training:
 
         with ExitStack() as stack:
             side = opened(run, "both" if run.settings.mode == "sync" else "train")
-            loop = self.loop(checkpoint, stack.enter_context(side), stack)
+            loop = self._loop(checkpoint, stack.enter_context(side), stack)
             record: dict[str, Any] = run.record | {
                 "packages": run.record["packages"] | _optional_packages(run),
                 "data": run.inputs.as_json(),
@@ -168,17 +176,10 @@ class Training:
             for name, network in networks.items():
                 load_weights(checkpoint, name, network.model, changing[name])
         policy = networks["policy"]
-        self._samplers = local_samplers(run, policy) if online else None
+        self._samplers = local_samplers(run, policy) if run.recipe.generates else None
         self._dropout = _uses_dropout(policy, online or len(networks) > 1, run.notify)
         router = router_coefficient(settings, policy)
-        scorer = Scorer(
-            networks,
-            precision=run.precision,
-            temperature=settings.temperature,
-            budget=settings.microbatch_tokens,
-            processes=run.processes,
-        )
-        engine = make_engine(run.strategy, scorer, run.device)
+        engine = make_engine(run.strategy, run.scorer(networks), run.device)
         keeper = Keeper(engine, run.encoder.tokenizer, changing)
         return keeper, Trainer(run.hooks, engine, router, self._memory())
 
@@ -196,7 +197,7 @@ class Training:
         keeper = RemoteKeeper(engine, tokenizer, {}, learner, generation)
         return keeper, RemoteTrainer(run.hooks, engine, 0.0, self._memory())
 
-    def loop(self, checkpoint: Path | None, buffer: Buffer | None, stack: ExitStack) -> Loop:
+    def _loop(self, checkpoint: Path | None, buffer: Buffer | None, stack: ExitStack) -> Loop:
         run, settings, algorithm = self._run, self._run.settings, self._run.recipe.algorithm
         is_local = settings.learner is None
         keeper, trainer = self._local(checkpoint) if is_local else self._remote(stack)
@@ -207,7 +208,9 @@ class Training:
         if settings.sync_ref_model and settings.ref_model_sync_steps >= feed.total_steps:
             run.notify("The run ends before the reference is synced. Lower ref_model_sync_steps.")
         optimiser = Optimiser(engine, run.models.declared, settings, feed.total_steps)
+        evaluator = self._evaluator(feed, trainer, keeper, supply, stack)
         run.set_up(engine.scorer.score, stack)
+        by_reward = algorithm.needs_reward if algorithm.online else run.held_out is None
         return Loop(
             settings=settings,
             plugins=run.recipe.plugins,
@@ -215,8 +218,8 @@ class Training:
             feed=feed,
             trainer=trainer,
             optimiser=optimiser,
-            held_out=run.held_out,
-            best=Best(settings, algorithm.online and algorithm.needs_reward),
+            evaluator=evaluator,
+            best=Best(settings, by_reward),
             callbacks=run.callbacks,
             trackers=run.trackers,
             folder=self._folder,
@@ -225,6 +228,27 @@ class Training:
             follower=Follower(engine, settings) if settings.sync_ref_model else None,
             notify=run.notify,
         )
+
+    def _evaluator(
+        self, feed: Feed, trainer: Trainer, keeper: Keeper, supply: Supply | None, stack: ExitStack
+    ) -> Evaluator | None:
+        run, examiner = self._run, None
+        if supply is not None:
+            desk = supply.desk
+            examiner = make_examiner(
+                run, lambda t, s, v: desk.inline.explore(t, s, v, desk.lineage)
+            )
+        elif self._samplers is not None:
+            runner = stack.enter_context(event_loop())
+            examiner = local_examiner(run, keeper.engine, self._samplers, runner)
+        if examiner and len(run.recipe.rewards) > 1:
+            say(str(run.pass_mark))
+        loss = (
+            HeldOutLoss(feed, trainer, None if supply else run.held_out) if run.held_out else None
+        )
+        if loss is None and examiner is None:
+            return None
+        return Evaluator(loss, examiner, run.recipe.plugins, run.processes)
 
     def _memory(self) -> Memory | None:
         settings, reference = self._run.settings, self._run.models.declared.get("reference")

@@ -25,10 +25,18 @@ def with_rows(recipe: Recipe, hooks: Hooks) -> Recipe:
 
 
 def wire(recipe: Recipe, rewards: RewardFuncs) -> Hooks:
-    hooks, name = Hooks(recipe.plugins), recipe.plugins[0].name
-    collate = hooks.one("graftwork_collate")
-    if not hooks.all("graftwork_loss"):
-        raise PluginError(f'The algorithm "{name}" must implement graftwork_loss.')
+    plugins, name = recipe.plugins[not recipe.has_loss :], recipe.plugins[0].name
+    hooks = Hooks(plugins)
+    if recipe.has_loss:
+        collate = hooks.one("graftwork_collate")
+        if not hooks.all("graftwork_loss"):
+            raise PluginError(f'The algorithm "{name}" must implement graftwork_loss.')
+        asks = collate.arguments
+        if not recipe.algorithm.online and "groups" in asks and "rows" not in asks:
+            raise PluginError(f"{collate} asks for groups. Declare Algorithm(online=True).")
+    else:
+        for provider in hooks.all("graftwork_loss"):
+            raise OptionError(f"{provider} would have no effect without an algorithm. Name one.")
     for plugin in recipe.plugins:
         for kind, hook in _BACKEND_HOOKS.items():
             has_it = hasattr(plugin.target, hook)
@@ -40,12 +48,10 @@ def wire(recipe: Recipe, rewards: RewardFuncs) -> Hooks:
     samplers, rewarders = hooks.all("graftwork_rollout"), hooks.all("graftwork_reward")
 
     if not recipe.algorithm.online:
-        for provider in (
-            samplers + rewarders + hooks.all("graftwork_select") + hooks.all("graftwork_operate")
-        ):
+        idle = hooks.all("graftwork_select") + hooks.all("graftwork_operate")
+        for provider in idle + ([] if recipe.generates else samplers + rewarders):
             raise OptionError(f"{provider} would have no effect: {name} does not sample.")
-        if "groups" in collate.arguments and "rows" not in collate.arguments:
-            raise PluginError(f"{collate} asks for groups. Declare Algorithm(online=True).")
+    if not recipe.generates:
         return hooks
 
     for plugin in recipe.plugins:
@@ -56,6 +62,6 @@ def wire(recipe: Recipe, rewards: RewardFuncs) -> Hooks:
     if recipe.algorithm.needs_reward and not (samplers or rewarders or rewards.functions):
         raise OptionError(f"{name} needs a reward. Give one as --reward_funcs file.py:function.")
     single_turn = [] if samplers else [Plugin("single turn", SingleTurn())]
-    hooks = Hooks([*recipe.plugins, Plugin("reward_funcs", rewards), *single_turn])
+    hooks = Hooks([*plugins, Plugin("reward_funcs", rewards), *single_turn])
     hooks.one("graftwork_rollout")
     return hooks

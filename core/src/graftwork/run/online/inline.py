@@ -2,8 +2,8 @@
 
 import asyncio
 import pickle
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -21,22 +21,33 @@ from graftwork.run.online.samplers import Served
 from graftwork.run.online.versions import Publisher
 
 
+@contextmanager
+def event_loop() -> Iterator[asyncio.Runner]:
+    """One for the whole run: an async reward's client is bound to its first loop."""
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    try:
+        yield runner
+    finally:
+        with off_any_loop():
+            runner.close()
+
+
 class Inline:
     def __init__(
         self,
         explorer: Explorer,
         engine: Engine,
         sampler: Served | Callable[..., Sampler],
-        publisher: Publisher,
+        runner: asyncio.Runner,
+        publisher: Publisher | None = None,
     ) -> None:
+        """Only a `Served` sampler needs the publisher."""
         self._explorer, self._engine = explorer, engine
         self._sampler, self._publisher = sampler, publisher
-        self._processes = engine.scorer.processes
-        # One event loop for the whole run: an async reward's client is bound to its first loop.
-        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._processes, self._runner = engine.scorer.processes, runner
 
     def explore(
-        self, tasks: list[Task], step: Step, version: int, lineage: int
+        self, tasks: list[Task], step: Step, version: int, lineage: int = 0
     ) -> tuple[list[Outcome], Means]:
         """With the policy as it is now, at `version`. Also gives what the hooks logged."""
         processes, logged, sampler = self._processes, Means(), self._sampler
@@ -44,6 +55,7 @@ class Inline:
         sample: Sample
         with ExitStack() as stack:
             if isinstance(sampler, Served):
+                assert self._publisher is not None
                 # A server is told once, so only the main process talks to it.
                 own, sample = tasks * processes.is_main, sampler.sample
                 path = self._publisher.publish(version, lineage)
@@ -80,9 +92,8 @@ class Inline:
 
     @off_any_loop()
     def close(self) -> None:
-        with self._runner:
-            if isinstance(self._sampler, Served):
-                self._runner.run(self._sampler.close())
+        if isinstance(self._sampler, Served):
+            self._runner.run(self._sampler.close())
 
 
 def _sendable(rollout: Rollout) -> Rollout:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Literal
 
+import attrs
 from transformers import set_seed
 
 from graftwork.backends import Buffer, Order
@@ -13,15 +14,16 @@ from graftwork.errors import PluginError, SignalledError
 from graftwork.model.network import Network
 from graftwork.model.probe import exact_rows
 from graftwork.model.sampler import Sampler
-from graftwork.model.scorer import Scorer
 from graftwork.records import Step
 from graftwork.run import signals
 from graftwork.run.assembly import Assembly
+from graftwork.run.engines.local import Engine
 from graftwork.run.feed import total_steps
 from graftwork.run.notebook import off_any_loop
 from graftwork.run.online.desk import Desk
+from graftwork.run.online.examiner import Examiner, Explore
 from graftwork.run.online.explorer import Explorer
-from graftwork.run.online.inline import Inline
+from graftwork.run.online.inline import Inline, event_loop
 from graftwork.run.online.notes import OrderNote, pack
 from graftwork.run.online.samplers import Resident, Served, sampling
 from graftwork.run.online.service import Service
@@ -59,13 +61,36 @@ def opened(run: Assembly, side: Literal["train", "explore", "both"]) -> Iterator
 
 def local_samplers(run: Assembly, policy: Network) -> Callable[..., Sampler]:
     """The policy must have its weights, for the probe."""
+    how = sampling(run.settings, run.encoder.stop_ids)
     return partial(
         Sampler,
-        sampling=sampling(run.settings, run.encoder.stop_ids),
+        sampling=how if how.temperature else attrs.evolve(how, temperature=1.0, top_k=1),
         max_rows=exact_rows(policy, run.settings.sampler_rows),
         budget=run.settings.microbatch_tokens,
         precision=run.precision,
     )
+
+
+def make_examiner(run: Assembly, explore: Explore) -> Examiner | None:
+    if run.tasks is None:
+        return None
+    return Examiner(
+        explore=explore,
+        rows=run.tasks,
+        mark=run.pass_mark,
+        settings=run.settings,
+        processes=run.processes.count,
+        needs_reward=run.recipe.algorithm.needs_reward or not run.recipe.algorithm.online,
+        notify=run.notify,
+    )
+
+
+def local_examiner(
+    run: Assembly, engine: Engine, samplers: Callable[..., Sampler], runner: asyncio.Runner
+) -> Examiner | None:
+    """For where nothing else samples."""
+    explorer = Explorer(run.hooks, run.encoder, run.settings)
+    return make_examiner(run, Inline(explorer, engine, samplers, runner).explore)
 
 
 def make_supply(
@@ -80,12 +105,13 @@ def make_supply(
     explorer, is_apart = Explorer(hooks, run.encoder, settings), settings.mode != "sync"
     probe = run.dataset[0].sequences[0].ids if settings.sampler is not None else None
     publisher = Publisher(output_path(settings.output_dir), keeper, schedule, probe)
+    runner = stack.enter_context(event_loop())
     # A server that an explorer is using cannot be given other weights for an evaluation.
     if samplers is None or (settings.sampler is not None and not is_apart):
         served = Served(hooks.one("graftwork_sampler"), settings)
-        inline = Inline(explorer, keeper.engine, served, publisher)
+        inline = Inline(explorer, keeper.engine, served, runner, publisher)
     else:
-        inline = Inline(explorer, keeper.engine, samplers, publisher)
+        inline = Inline(explorer, keeper.engine, samplers, runner)
     tasks = Tasks(hooks, run.dataset, settings, schedule, run.notify)
     desk = Desk(
         again=tasks.again,
@@ -171,11 +197,9 @@ def _set_up(run: Assembly, networks: dict[str, Network], stack: ExitStack) -> No
             "a sampler has no model.\nUse the mode sync, or remove the sampler."
         )
 
-    settings, hooks = run.settings, ("graftwork_rollout", "graftwork_reward", "graftwork_select")
-    numbers = {"temperature": settings.temperature, "budget": settings.microbatch_tokens}
-    scorer = Scorer(networks, precision=run.precision, **numbers)  # type: ignore[arg-type]
+    hooks = "graftwork_rollout", "graftwork_reward", "graftwork_select"
     plugins = {provider.plugin for hook in hooks for provider in run.hooks.all(hook)}
-    run.set_up(scorer.score if networks else refuse, stack, plugins)
+    run.set_up(run.scorer(networks).score if networks else refuse, stack, plugins)
 
 
 def _order_first(

@@ -1,0 +1,116 @@
+"""Evaluation by generating: a group for each held-out task, which no operator sees and no buffer
+keeps, and the metrics of them all."""
+
+import time
+from collections.abc import Callable, Collection
+from math import ceil
+from statistics import fmean
+
+import attrs
+
+from graftwork.backends import Outcome
+from graftwork.data.dataset import Dataset
+from graftwork.errors import OptionError, TrainingError, suggest
+from graftwork.records import Group, Rollout, Step, Task
+from graftwork.run.metrics import Means
+from graftwork.run.online.estimates import pass_at, reward_interval, usual_ks, wilson
+from graftwork.run.online.explorer import groups_of
+from graftwork.run.online.rewards import summarise
+from graftwork.run.options import Settings
+from graftwork.run.progress import LOG_EVERY
+from graftwork.terminal import say
+
+TOTAL = "reward"
+"""The name of the rewards' weighted sum."""
+Explore = Callable[[list[Task], Step, int], tuple[list[Outcome], Means]]
+"""(tasks, step, the policy's version)"""
+
+
+@attrs.frozen
+class PassMark:
+    """What counts as a pass."""
+
+    reward: str
+    threshold: float
+
+    def is_met(self, rollout: Rollout) -> bool:
+        score = rollout.rewards.get(self.reward, rollout.reward if self.reward == TOTAL else None)
+        return score is not None and score >= self.threshold
+
+    def check(self, names: Collection[str]) -> None:
+        if self.reward not in (known := [*names, TOTAL]):
+            raise OptionError(
+                f'pass_reward is "{self.reward}", which is none of the rewards.'
+                f"{suggest(self.reward, known)}\nSet it to one of {', '.join(known)}."
+            )
+
+    def __str__(self) -> str:
+        return f'A completion passes if "{self.reward}" is at least {self.threshold:g}.'
+
+
+@attrs.frozen(kw_only=True)
+class Examiner:
+    explore: Explore
+    rows: Dataset
+    mark: PassMark
+    settings: Settings
+    processes: int
+    needs_reward: bool
+    notify: Callable[[str], None]
+    keep: Callable[[list[Outcome]], None] = lambda outcomes: None
+
+    def __call__(self, step: Step, version: int, metrics: Means) -> list[Group]:
+        outcomes = self._generate(step, version, metrics)
+        groups, failed = groups_of(outcomes), [o for o in outcomes if not o.rollouts]
+        if failed:
+            first = f"{failed[0].task.row.place}: {failed[0].failure}"
+            if not groups:
+                raise TrainingError(f"All {len(failed)} held-out tasks failed, first {first}")
+            self.notify(f"A held-out task failed; `eval_groups/failed` counts them. {first}")
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        names = dict.fromkeys(name for rollout in rollouts for name in rollout.rewards)
+        is_rewarded = names or any(rollout.reward is not None for rollout in rollouts)
+        if self.needs_reward and not is_rewarded:
+            raise OptionError(
+                "Nothing rewards the rollouts. Give a reward as --reward_funcs file.py:function."
+            )
+        summarise(groups, metrics)
+        metrics.log("groups/count", len(outcomes))
+        metrics.log("groups/failed", len(failed))
+        metrics.log("completions/count", len(rollouts))
+        for name in names:
+            silent = sum(rollout.rewards.get(name) is None for rollout in rollouts)
+            metrics.log(f"rewards/{name}/unscored", silent)
+        if is_rewarded:
+            self.mark.check(names)
+            self._estimate(outcomes, metrics)
+        return groups
+
+    def _generate(self, step: Step, version: int, metrics: Means) -> list[Outcome]:
+        """In lots that keep the sampler full, so that a reward's mistake does not wait for all."""
+        settings, total, shown = self.settings, len(self.rows), time.monotonic()
+        size = ceil(4 * max(settings.sampler_rows, 64) * self.processes / settings.num_generations)
+        outcomes: list[Outcome] = []
+        for first in range(0, total, size):
+            if time.monotonic() - shown >= LOG_EVERY:
+                shown = time.monotonic()
+                say(f"Evaluated {first:,} of {total:,} tasks.")
+            tasks = [Task(n, self.rows[n], index=n) for n in range(first, min(first + size, total))]
+            lot, logged = self.explore(tasks, step, version)
+            self.keep(lot)
+            outcomes += lot
+            metrics.extend(logged)
+        return outcomes
+
+    def _estimate(self, outcomes: list[Outcome], metrics: Means) -> None:
+        """Every task counts in pass@k: leaving out those that failed would flatter the model."""
+        scores = [[r.reward for r in o.rollouts if r.reward is not None] for o in outcomes]
+        intervals = {TOTAL: reward_interval([s for s in scores if s]) if any(scores) else None}
+        counts = [(len(o.rollouts), sum(map(self.mark.is_met, o.rollouts))) for o in outcomes]
+        for k in usual_ks(max(samples for samples, _ in counts)):
+            mean = fmean(pass_at(k, *own) for own in counts)
+            metrics.log(f"pass@{k}", mean)
+            intervals[f"pass@{k}"] = wilson(mean, len(counts))
+        for name, interval in intervals.items():
+            for end, value in zip(("ci_low", "ci_high"), interval or (), strict=False):
+                metrics.log(f"{name}/{end}", value)

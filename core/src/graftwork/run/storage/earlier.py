@@ -1,0 +1,129 @@
+"""The run that a model came from: its checkpoints, its options and its reference."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from graftwork.algorithm import Model
+from graftwork.errors import ModelError, OptionError
+from graftwork.model.loading import Loader, is_name
+from graftwork.model.network import Network
+from graftwork.run.adaptation import Adaptation
+from graftwork.run.best import Best
+from graftwork.run.models import Models
+from graftwork.run.options import EvaluationOptions, Settings
+from graftwork.run.recipe import load_algorithm, options_class
+from graftwork.run.storage.checkpoints import checkpoints_in, manifest
+from graftwork.run.storage.files import read_stamped
+from graftwork.run.storage.folder import read_metrics
+from graftwork.run.values import build
+
+_OF_THE_LOSS = (
+    *("max_length", "split_long_text", "train_template_ending", "batch_size"),
+    "router_aux_loss_coef",
+)
+_OBJECT = re.compile(r"<\w+(?: (.+))?>")
+"""As run.json describes one, with its name if it had any."""
+
+
+def _record(path: Path) -> dict[str, Any]:
+    return read_stamped(path / "run.json", "Restore it, or set use_run_options to false.")
+
+
+@attrs.frozen
+class Earlier:
+    path: Path
+    """A run's folder, or one of its checkpoints."""
+    record: Mapping[str, Any]
+    stages: tuple[str, ...]
+    """If it is a run of stages. The record is then that of the last, whose model it has."""
+
+    @classmethod
+    def of(cls, model: Any) -> "Earlier | None":
+        if not is_name(model) or not os.path.isfile(Path(model).expanduser() / "run.json"):
+            return None
+        record = _record(path := Path(model).expanduser())
+        stages = tuple(record.get("stages", ()))
+        if stages and record["status"] != "finished":
+            raise OptionError(f"The stages in {path} have not finished. Name the folder of one.")
+        return cls(path, _record(path / stages[-1]) if stages else record, stages)
+
+    def models(self) -> tuple[dict[int, Path], int]:
+        """By step, the checkpoints and the final model; and the step of that, or of the latest."""
+        if self.stages or (self.path / "checkpoint.json").exists():
+            one = self.path / self.stages[-1] if self.stages else self.path.parent
+            raise OptionError(f"checkpoints needs the folder of one run as model, such as {one}.")
+        found, options = checkpoints_in(self.path), self.record["options"]
+        for path in found.values():
+            manifest(path)
+        if self.record["status"] != "finished":
+            if not found:
+                raise OptionError(f"The run in {self.path} has no checkpoint yet. Try again later.")
+            return found, max(found)
+        judging = {n: options[n] for n in ("load_best_model_at_end", "early_stopping_patience")}
+        step = int(read_metrics(self.path)[-1]["step"])
+        if Best(EvaluationOptions(**judging), True).restores and "best" in self.record:
+            step = int(self.record["best"]["checkpoint"].removeprefix("checkpoint-"))
+        return dict(sorted({**found, step: self.path}.items())), step
+
+    def options(self, algorithm: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        """How the run wrote prompts and, for its own offline algorithm, what its loss was."""
+        options, chosen = self.record["options"], self.record["given"]
+        shapes = [shape for source in self.record["data"]["dataset"] for shape in source["shapes"]]
+        found = {
+            "chat": options["chat"] or all(s.endswith("conversational") for s in shapes),
+            **{name: options[name] for name in ("system_prompt", "chat_template_kwargs")},
+        }
+        is_plain = "chat" in given and not build(Settings, {"chat": given["chat"]}).chat
+        found = {name: value for name, value in found.items() if value and not is_plain}
+        plugin, declared = (None, None) if algorithm is None else load_algorithm(algorithm)
+        if plugin and declared and not declared.online and plugin.name == self.record["algorithm"]:
+            names = (*attrs.fields_dict(options_class(plugin)), *_OF_THE_LOSS)
+            found |= {name: options[name] for name in names if name in chosen}
+        return {name: value for name, value in found.items() if name not in given}
+
+    def reference(self, models: Models, precision: str, notify: Callable[[str], None]) -> Network:
+        """What the run started from, loaded as it was then. `models` are those evaluated."""
+        options, trust = self.record["options"], models.settings.trust_remote_code
+        is_own = options["ref_model"] is None
+        source = options["model" if is_own else "ref_model"]
+        remedy = "Give that model as ref_model."
+        if match := _OBJECT.fullmatch(source):
+            if match[1] is None:
+                raise ModelError(f"The reference of {self.path} was an object in Python.\n{remedy}")
+            source = match[1]
+        kwargs = {k: v for k, v in options["model_init_kwargs"].items() if is_own and k != "token"}
+        loader = Loader(kwargs, trust)
+        try:
+            four_bits = models.adaptation.four_bits if is_own else None
+            size = loader.config(source).get_text_config().vocab_size
+            start = Models(
+                {"policy": Model()},
+                attrs.evolve(models.settings, model=source),
+                Adaptation(
+                    merge=is_own and options["use_peft"] is False,
+                    four_bits=four_bits or loader.origin(source).four_bits,
+                ),
+                loader,
+                models.encoder,
+                list(range(size, len(models.encoder.tokenizer))),
+                models.device,
+            )
+            network = start.load(precision, notify)["policy"]
+        except ModelError as error:
+            problem = str(error).splitlines()[0]
+            raise ModelError(
+                f"The reference of {self.path} is gone: {problem}\n{remedy}"
+            ) from error
+        then = self.record["models"].get("reference") or self.record.get("model_fingerprint")
+        if then and then != start.given:
+            raise ModelError(
+                f"The reference of {self.path} had other weights than {source} has now.\n{remedy}"
+            )
+        moved = " Under sync_ref_model, the run's own then moved." * options["sync_ref_model"]
+        notify(f"The reference is {source}, as at the start of the run.{moved}")
+        return network
