@@ -32,6 +32,12 @@ def is_heard() -> bool:
     return is_first and not _silences
 
 
+def in_notebook() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return getattr(shell, "kernel", None) is not None
+
+
 def say(text: str, *, always: bool = False) -> None:
     if always or is_heard():
-        print(harmless(text), file=sys.stderr, flush=True)
+        # A notebook shows stderr in red, as if it were an error.
+        print(harmless(text), file=sys.stdout if in_notebook() else sys.stderr, flush=True)

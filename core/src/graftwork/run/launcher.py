@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import cloudpickle
@@ -17,7 +17,8 @@ import torch
 
 from graftwork import errors
 from graftwork.errors import GraftworkError, LostProcessError, OptionError, TrainingError, describe
-from graftwork.run import signals
+from graftwork.run import notebook, signals
+from graftwork.terminal import in_notebook
 
 GRACE = 3.0
 """Seconds for which, once one process has failed, the others may say why before they are killed."""
@@ -40,17 +41,21 @@ def _workplace(work: Callable[[], object]) -> Iterator[Path]:
 
 @contextmanager
 def _child(folder: Path, environment: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
-    child = subprocess.Popen(
-        [sys.executable, "-m", __name__, folder],
-        env={**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        stdin=subprocess.PIPE,
-        start_new_session=True,  # or a terminal's Ctrl-C would come twice
-    )
-    try:
-        yield child
-    finally:
-        _kill(child.pid)
-        child.communicate()
+    environment = {**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    with notebook.relay() if in_notebook() else nullcontext() as output:
+        child = subprocess.Popen(
+            [sys.executable, "-m", __name__, folder],
+            env=environment if output is None else {**environment, **notebook.FOR_RELAY},
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # or a terminal's Ctrl-C would come twice
+        )
+        try:
+            yield child
+        finally:
+            _kill(child.pid)
+            child.communicate()
 
 
 def _kill(leader: int) -> None:

@@ -1,4 +1,4 @@
-"""Shows how a run is going: a live bar in a terminal, and occasional lines in a log."""
+"""Shows how a run is going: a live bar in a terminal or notebook, and occasional lines in a log."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,61 +9,79 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from graftwork.run import notebook
 from graftwork.terminal import harmless, is_heard, say
 
 T = TypeVar("T")
 LOG_EVERY = 10.0
 """Seconds between lines, where there is no terminal."""
+Show = Callable[[int, str], None]
 
 
-def _bar(console: Console, *, transient: bool) -> Progress:
-    columns = BarColumn(bar_width=24), TextColumn("{task.description}", markup=False)
-    return Progress(
-        *columns,
-        console=console,
-        transient=transient,
-        disable=not (console.is_terminal and is_heard()),
-        redirect_stdout=False,
-        refresh_per_second=2,
-    )
+@contextmanager
+def _bar(done: int, total: int | None, text: str) -> Iterator[Show | None]:
+    """Gives what redraws it, if it can be drawn here. Without a total, it is gone afterwards."""
+    console = Console(stderr=True)
+    if notebook.is_watching():
+        cell = notebook.Bar()
+
+        def show(now: int, words: str) -> None:
+            nonlocal done, text
+            done, text = now, words
+            cell.show(done, total or 0, text)
+
+        if total:
+            cell.show(done, total, text)
+        try:
+            yield show
+        finally:
+            if total or cell.is_shown:
+                cell.show(done, total or 0, text if total else "", force=True)
+    elif console.is_terminal:
+        with Progress(
+            BarColumn(bar_width=24),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=total is None,
+            disable=not is_heard(),
+            redirect_stdout=False,
+            refresh_per_second=2,
+        ) as bar:
+            task = bar.add_task(harmless(text), total=total, completed=done)
+            yield lambda now, words: bar.update(task, completed=now, description=harmless(words))
+    else:
+        yield None
 
 
 def counted(items: Iterable[T], label: str) -> Iterator[T]:
     """Pass items through, showing how many have gone by."""
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield from items
-        return
-    with _bar(console, transient=True) as bar:
-        task = bar.add_task(harmless(label), total=None)
+    with _bar(0, None, label) as show:
         for count, item in enumerate(items, 1):
-            if count % 200 == 0:
-                bar.update(task, description=harmless(f"{label}: {count:,} rows"))
+            if show and count % 200 == 0:
+                show(count, f"{label}: {count:,} rows")
             yield item
 
 
 @contextmanager
 def progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, float]], None]]:
     """Gives a function to call with each step's metrics."""
-    console = Console(stderr=True)
-    bar = _bar(console, transient=False)
-    task = bar.add_task(f"step {done}/{total}", total=total, completed=done)
     start = shown = time.monotonic()
+    evaluated: list[str] = []
 
     def advance(metrics: Mapping[str, float]) -> None:
-        nonlocal shown
+        nonlocal shown, evaluated
         step, now = int(metrics["step"]), time.monotonic()
         left = timedelta(seconds=round((now - start) / (step - done) * (total - step)))
         name = "reward" if "reward" in metrics else "loss"
-        figures = [f"{n} {metrics[n]:.4g}" for n in (name, f"eval_{name}") if n in metrics]
-        text = f"step {step}/{total}  {'  '.join(figures)}  {left} left"
-        bar.update(task, completed=step, description=text)
-        if not console.is_terminal and (step in (done + 1, total) or now - shown >= LOG_EVERY):
+        held_out = dict.fromkeys((f"eval_{name}", "eval_reward"))
+        figures = [f"{n} {metrics[n]:.4g}" for n in held_out if n in metrics]
+        evaluated = figures or (evaluated if show else [])  # a bar keeps the latest
+        text = "  ".join([f"step {step}/{total}", f"{name} {metrics[name]:.4g}", *evaluated])
+        if show:
+            show(step, f"{text}  {left} left")
+        elif step in (done + 1, total) or now - shown >= LOG_EVERY:
             shown = now
-            say(text)
+            say(f"{text}  {left} left")
 
-    if console.is_terminal:
-        with bar:
-            yield advance
-    else:
+    with _bar(done, total, f"step {done}/{total}") as show:
         yield advance

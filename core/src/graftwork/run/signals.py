@@ -1,5 +1,6 @@
 """SIGTERM and Ctrl-C, put off until the run can stop without loss."""
 
+import _thread
 import asyncio
 import os
 import signal
@@ -9,7 +10,8 @@ from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from graftwork.errors import SignalledError
-from graftwork.terminal import is_heard
+from graftwork.run import notebook
+from graftwork.terminal import in_notebook, is_heard, say
 
 T = TypeVar("T")
 _deferrals: list[list[int]] = []
@@ -32,7 +34,19 @@ def handled(handler: Callable[[int], None]) -> Iterator[None]:
 
 def leave(number: int) -> NoReturn:
     """End as the signal would have."""
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+    if number != signal.SIGINT:
+        raise SystemExit(128 + number)
+    raise notebook.Interrupted if in_notebook() else KeyboardInterrupt
+
+
+def _announce() -> None:
+    """From a handler, where print is not safe, nor starting a `threading.Thread`."""
+    again = "Interrupting" if notebook.is_watching() else "Ctrl-C"
+    text = f"Stopping, with a checkpoint. {again} again stops now."
+    if in_notebook():
+        _thread.start_new_thread(say, (text,))
+    else:
+        os.write(2, f"\n{text}\n".encode())
 
 
 @contextmanager
@@ -42,9 +56,9 @@ def deferred(*, announce: bool = True) -> Iterator[list[int]]:
 
     def note(number: int) -> None:
         if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        if announce and not received and is_heard():  # print is not safe inside a handler
-            os.write(2, b"\nStopping, with a checkpoint. Ctrl-C again stops now.\n")
+            leave(number)
+        if announce and not received and is_heard():
+            _announce()
         received.append(number)
 
     _deferrals.append(received)
