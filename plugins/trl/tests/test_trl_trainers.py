@@ -40,10 +40,10 @@ def test_every_field_is_in_exactly_one_table():
 
 
 def test_a_field_that_no_table_knows_is_refused_only_if_set(trainer, monkeypatch):
-    monkeypatch.setattr(_fields, "INERT", _fields.INERT - {"run_name", "disable_tqdm"})
+    monkeypatch.setattr(_fields, "INERT", _fields.INERT - {"project", "disable_tqdm"})
     trainer("SFT", ROWS)
-    with pytest.raises(gw.OptionError, match="run_name is 'x'"):
-        trainer("SFT", ROWS, {"run_name": "x"})
+    with pytest.raises(gw.OptionError, match="project is 'x'"):
+        trainer("SFT", ROWS, {"project": "x"})
 
 
 @pytest.mark.parametrize(
@@ -79,9 +79,25 @@ def test_so_are_arguments_overrides_and_fields_set_later(trainer):
 def test_speed_and_display_options_share_one_notice(trainer, capsys):
     options_of(trainer("SFT", ROWS, {"use_cpu": True}))
     assert not capsys.readouterr().err
-    options_of(trainer("SFT", ROWS, {"report_to": "wandb", "dataloader_num_workers": 2}))
+    options_of(trainer("SFT", ROWS, {"disable_tqdm": True, "dataloader_num_workers": 2}))
     (notice,) = capsys.readouterr().err.splitlines()
-    assert "report_to, dataloader_num_workers" in notice
+    assert "disable_tqdm, dataloader_num_workers" in notice
+
+
+@pytest.mark.parametrize(
+    ("report_to", "passed", "inert"),
+    [
+        ("wandb", (["wandb"], "first"), None),
+        (["comet_ml", "mlflow"], (["mlflow"], "first"), "report_to's comet_ml."),
+        ("none", (None, None), "run_name (there is no tracker)."),
+        (None, (None, None), "run_name (there is no tracker)."),
+    ],
+)
+def test_trackers_are_passed_on(trainer, capsys, report_to, passed, inert):
+    options = options_of(trainer("SFT", ROWS, {"report_to": report_to, "run_name": "first"}))
+    assert (options.get("report_to"), options.get("run_name")) == passed
+    notices = capsys.readouterr().err.splitlines()
+    assert [notice.partition(": ")[2] for notice in notices] == ([inert] if inert else [])
 
 
 @pytest.mark.parametrize(

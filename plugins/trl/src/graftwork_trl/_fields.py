@@ -51,7 +51,7 @@ CONVERTED = _names(
     resume_from_checkpoint model_init_kwargs dataset_text_field shuffle_dataset
     completion_only_loss assistant_only_loss generation_batch_size steps_per_generation
     num_generations_eval num_mini_batches num_ppo_epochs total_episodes response_length stop_token
-    stop_token_id
+    stop_token_id report_to run_name
     """
 )
 """Read by `_options`, `_pace`, `_rows` or the trainer."""
@@ -65,7 +65,7 @@ INERT = _names(
     gradient_checkpointing_kwargs torch_compile torch_compile_backend torch_compile_mode
     use_liger_kernel liger_kernel_config use_cache torch_empty_cache_steps log_on_each_node
     logging_nan_inf_filter include_num_input_tokens_seen log_level log_level_replica disable_tqdm
-    report_to run_name project trackio_space_id trackio_bucket_id trackio_static_space_id
+    project trackio_space_id trackio_bucket_id trackio_static_space_id
     per_device_eval_batch_size prediction_loss_only eval_do_concat_batches eval_use_gather_object
     eval_accumulation_steps include_for_metrics batch_eval_metrics save_only_model
     save_on_each_node enable_jit_checkpoint hub_strategy hub_always_push full_determinism
@@ -131,7 +131,6 @@ _REFUSED_BY = {
 }
 _ALWAYS_SO = {"disable_dropout": True, "eval_packing": False, "is_encoder_decoder": False}
 _COPIED: dict[str, list[Any]] = {
-    "report_to": [[]],
     "disable_tqdm": [False],
     "accelerator_config": [AcceleratorConfig()],
 }

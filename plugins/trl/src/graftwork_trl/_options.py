@@ -26,6 +26,7 @@ _CHOICES = {
     "lr_scheduler_type": ("linear", "cosine", "constant", "constant_with_warmup"),
 }
 _INERT_LOADING = ("device_map", "attn_implementation", "use_kernels", "use_cache")
+_TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio")
 _SMOOTHED = {"exo_pair", "robust", "udpo", "aot", "aot_unpaired"}
 
 
@@ -62,6 +63,9 @@ def computing(algorithm: str, args: Config, declared: type[Config]) -> tuple[Opt
         options["strategy"] = "fsdp"
     elif args.fsdp:
         inert.append("fsdp (there is one process)")
+    inert += [f"report_to's {name}" for name in _report_to(args) if name not in _TRACKERS]
+    if "run_name" in given and not _tracking(args):
+        inert.append("run_name (there is no tracker)")
     if isinstance(args, DPOConfig):
         _smoothing(args, options, inert)
     if isinstance(args, Grouped):
@@ -69,6 +73,18 @@ def computing(algorithm: str, args: Config, declared: type[Config]) -> tuple[Opt
     if isinstance(args, PPOConfig):
         options |= {"max_completion_length": args.response_length, "max_grad_norm": 0}
     return options, inert
+
+
+def _report_to(args: Config) -> list[str]:
+    """transformers makes a list of it, but a script may set it afterwards."""
+    names = args.report_to if isinstance(args.report_to, list | tuple) else [args.report_to]
+    return [name for name in names if name and name != "none"]
+
+
+def _tracking(args: Config) -> Options:
+    names = [name for name in _report_to(args) if name in _TRACKERS]
+    options = {"report_to": names, "run_name": args.run_name}
+    return {name: value for name, value in options.items() if names and value}
 
 
 def _is_prepared(args: SFTConfig) -> bool:
@@ -157,8 +173,8 @@ def router_weight(model: Any, options: Options) -> float:
 
 
 def keeping(args: Config, callbacks: list[Any]) -> Options:
-    """The options on the best model, early stopping, old checkpoints and the Hub."""
-    options: Options = {"output_dir": args.output_dir}
+    """The options on the best model, early stopping, old checkpoints, trackers and the Hub."""
+    options: Options = {"output_dir": args.output_dir, **_tracking(args)}
     if args.save_total_limit:
         options["save_total_limit"] = args.save_total_limit
     if args.push_to_hub:

@@ -22,6 +22,12 @@ _HEADS: dict[str, tuple[Any, dict[str, int], str]] = {
     "reward": (transformers.AutoModelForSequenceClassification, {"num_labels": 1}, "SEQ_CLS"),
     "prm": (transformers.AutoModelForTokenClassification, {"num_labels": 2}, "TOKEN_CLS"),
 }
+_ONLY_TRAINING = {
+    *("optim", "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "gradient_checkpointing"),
+    *("sync_ref_model", "ref_model_sync_steps", "ref_model_mixup_alpha"),
+    "precompute_ref_log_probs",
+}
 
 
 @dataclass(kw_only=True)
@@ -74,7 +80,8 @@ class Plan:
         dataset, shape = _rows.shaped(self.algorithm, args, dataset, self.formatting_func)
         rows = dataset if isinstance(dataset, Sized) else list(dataset)
         size = args.per_device_eval_batch_size
-        return self.computing(args) | shape | {"dataset": rows, "batch_size": size}
+        options = {k: v for k, v in self.computing(args).items() if k not in _ONLY_TRAINING}
+        return options | shape | {"dataset": rows, "batch_size": size, "use_run_options": False}
 
     def training(
         self, args: Config, dataset: Any, held_out: Any, callbacks: list[Any]

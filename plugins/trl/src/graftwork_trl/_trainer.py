@@ -156,7 +156,7 @@ class Trainer(Holder):
                 options["reward_funcs"] = [
                     with_state(reward, self.state) for reward in options["reward_funcs"]
                 ]
-            found = gw.evaluate(self._algorithm, **options)
+            found = dict(gw.evaluate(self._algorithm, **options))
         if self._algorithm == "ppo":  # these would be the untrained value model's
             found = {k: v for k, v in found.items() if not k.startswith(("eval_loss", "eval_val"))}
         metrics = {metric_key_prefix + k.removeprefix("eval"): v for k, v in found.items()}
