@@ -55,3 +55,12 @@ def test_a_stored_checkpoint_exports(stored, name):
         gw.export(f"{name}/checkpoint-3", "m")
     )
     tiny.close(tiny.logprobs(model, [9], [20, 21]), stored[f"{name} logprobs"])
+
+
+@pytest.mark.needs("report")
+def test_stored_runs_and_a_stored_sample_are_reported(stored):
+    """`sampled` has only the text files of a finished run, with one of its groups."""
+    assert main(["report", "sampled", "full", "apart"]) == 0
+    page = Path("sampled/report.html").read_text(encoding="utf-8")
+    assert "Which is largest: 22, 64 or 63?" in page
+    assert "+2.47" in page  # one right of eight: 7/8 over the sample deviation of 0.354

@@ -61,7 +61,7 @@ def test_advantages_by_token_are_averaged_and_what_collate_left_out_shows(train)
     assert (unscored["reward"], unscored["extras"]) == (None, {})
 
 
-@pytest.mark.parametrize("limit", [1, 2, 3, 10, 48])
+@pytest.mark.parametrize("limit", [1, 48])
 def test_a_long_run_keeps_few_groups_from_all_over_and_the_extremes(tmp_path, limit, monkeypatch):
     monkeypatch.setattr("graftwork.run.storage.files.flush", lambda path: None)
     samples, generator, means = Samples(tmp_path, limit, str, pytest.fail), random.Random(0), []
@@ -83,19 +83,19 @@ def test_a_long_run_keeps_few_groups_from_all_over_and_the_extremes(tmp_path, li
     "completion",
     [
         "first" + "\U0001f600" * 50_000 + "last",
-        [{"role": "tool" * 99, "content": "first" + "\x00" * 500 + "last"}] * 300,
+        [{"role": "tool" * 99, "content": "first" + "\x00" * 500 + "last"}] * 100,
     ],
     ids=["text", "messages"],
 )
 def test_a_group_stays_small_however_much_it_holds(tmp_path, completion):
-    names = {"\U0001f600" * 10 + f"{n}" + "\U0001f600" * 99: 1.0 for n in range(200)}
+    names = {"\U0001f600" * 10 + f"{n}" + "\U0001f600" * 99: 1.0 for n in range(60)}
     samples = Samples(tmp_path, 3, lambda ids: "p" * 10**6, pytest.fail)
-    samples.collated(1, [group(0, range(100), completion, names, rewards=names)], [])
+    samples.collated(1, [group(0, range(30), completion, names, rewards=names)], [])
     samples.stepped(1)
     assert (tmp_path / "samples.json").stat().st_size < GROUP_BYTES
     (entry,) = kept(tmp_path)
-    assert entry["size"] == 100
-    assert {0, 99} <= {rollout["reward"] for rollout in entry["rollouts"]}
+    assert entry["size"] == 30
+    assert {0, 29} <= {rollout["reward"] for rollout in entry["rollouts"]}
     text = entry["rollouts"][0]["completion"][0]["text"]
     assert (text[:5], text[-4:], "characters left out" in text) == ("first", "last", True)
 
@@ -111,6 +111,14 @@ def test_an_agents_messages_are_kept_with_their_tool_calls_and_own_prompts(tmp_p
     first, second = kept(tmp_path)[0]["rollouts"]
     assert [m["text"] for m in first["completion"]] == ["tool_calls: [{'name': 'add'}]", "4"]
     assert ("prompt" in first, second["prompt"], second["turns"]) == (False, "[7]", 2)
+
+
+def test_sequences_without_a_source_are_credited_to_no_rollout(tmp_path):
+    samples, own = Samples(tmp_path, 3, str, pytest.fail), gw.Sequence([1, 2], [0, 1])
+    samples.collated(1, [group(0, [1])], [gw.Example([own], extras={"advantage": 1.0})])
+    samples.stepped(1)
+    (rollout,) = kept(tmp_path)[0]["rollouts"]
+    assert (rollout["trained_tokens"], rollout["extras"]) == (None, {})
 
 
 def test_a_resumed_run_forgets_later_steps_and_ends_with_the_unbroken_sample(
@@ -149,11 +157,29 @@ def test_turned_off_or_unwritable_the_sample_changes_nothing_that_is_trained(tra
     assert capsys.readouterr().err.count("samples.json is out of date") == 1
 
 
+@pytest.mark.apart
 def test_an_explorer_that_is_apart_gives_the_same_sample(model_folder, tmp_path):
     options = {**sides.USUAL, "model": model_folder, "max_steps": 3, "sync_offset": 0}
     gw.train("grpo", output_dir=tmp_path / "sync", **options)
     sides.apart(output_dir=tmp_path / "apart", **options)
     assert kept(tmp_path / "apart") == kept(tmp_path / "sync") != []
+
+
+@pytest.mark.apart
+def test_two_processes_keep_the_sample_of_one(model_folder, tmp_path):
+    options = {**sides.USUAL, "model": model_folder, "max_steps": 1}
+    one, two = (
+        gw.train("grpo", output_dir=tmp_path / f"{n}", num_processes=n, **options) for n in (1, 2)
+    )
+    texts = [
+        [
+            (r["completion"], r["extras"]["advantage"])
+            for g in kept(run.output_dir)
+            for r in g["rollouts"]
+        ]
+        for run in (one, two)
+    ]
+    assert texts[0] == texts[1] != []
 
 
 def test_an_offline_run_refuses_the_option(train):

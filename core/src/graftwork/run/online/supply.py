@@ -8,10 +8,9 @@ from typing import Any
 import attrs
 
 from graftwork.backends import Outcome
-from graftwork.data.dataset import Dataset
 from graftwork.errors import PluginError
 from graftwork.manager import Hooks, Provider
-from graftwork.records import Group, Step, Task
+from graftwork.records import Group, Step
 from graftwork.run.metrics import Means
 from graftwork.run.online.desk import Desk
 from graftwork.run.online.explorer import groups_of
@@ -199,15 +198,6 @@ class Supply:
             self.desk.tell("operated", now.number, "max_staleness", groups, kept)
             self._warnings.too_stale()
         return kept
-
-    def held_out(self, dataset: Dataset, step: Step, metrics: Means) -> list[Group]:
-        """A group for each row, which no operator sees and no buffer keeps."""
-        tasks, sampled = [Task(n, row, index=n) for n, row in enumerate(dataset)], _Sampled()
-        sampled.add(*self.desk.inline.explore(tasks, step, step.number, self.desk.lineage))
-        self._warnings.conclude(sampled.groups, sampled.failures, sampled.metrics)
-        summarise(sampled.groups, metrics)
-        metrics.extend(sampled.metrics)
-        return sampled.groups
 
 
 def _operate(operator: Provider, groups: list[Group], step: Step) -> list[Group]:

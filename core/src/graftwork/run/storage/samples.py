@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from math import isfinite
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import attrs
 
@@ -115,7 +115,8 @@ def _telling(heads: list[_Entry], most: int = 3) -> list[int]:
 
 def _rollout(rollout: Rollout, examples: list[Example], room: int) -> _Entry:
     """Its `extras` are what collate told the loss, each as a mean over the trained tokens."""
-    made = [(e, s) for e in examples for s in e.sequences if s.source == rollout.id]
+    made = [(e, s) for e in examples for s in e.sequences if s.source == rollout.id != ""]
+    is_known = made or all(s.source for example in examples for s in example.sequences)
     extras: dict[str, list[float]] = defaultdict(list)
     for example, sequence in made:
         for name, value in {**sequence.extras, **example.extras}.items():
@@ -123,13 +124,13 @@ def _rollout(rollout: Rollout, examples: list[Example], room: int) -> _Entry:
                 extras[name] += (
                     value if isinstance(value, tuple) else [value] * sequence.num_trained
                 )
-    means = {name: _finite(statistics.fmean(values)) for name, values in extras.items() if values}
+    means = {name: _finite(sum(values) / len(values)) for name, values in extras.items() if values}
     return {
         "id": rollout.id,
         "completion": _completion(rollout.completion, room),
         "turns": len(rollout.turns),
         "tokens": len(rollout.sampled_ids),
-        "trained_tokens": sum(sequence.num_trained for _, sequence in made),
+        "trained_tokens": sum(sequence.num_trained for _, sequence in made) if is_known else None,
         "finish_reason": rollout.turns[-1].finish_reason,
         "reward": _finite(rollout.reward),
         "rewards": _named({name: _finite(own) for name, own in rollout.rewards.items()}, room),
@@ -142,9 +143,9 @@ def _completion(completion: Any, room: int) -> list[dict[str, str]]:
     parts, messages = [], completion if isinstance(completion, list) else [completion]
     for message in messages:
         fields = dict(message) if isinstance(message, Mapping) else {"content": message}
-        role, content = fields.pop("role", ""), fields.pop("content", None)
-        lines = [str(content)] * bool(content) + [f"{k}: {v}" for k, v in fields.items() if v]
-        parts.append((str(role), "\n".join(lines)))
+        role, given = fields.pop("role", ""), {k: v for k, v in fields.items() if v is not None}
+        lines = [str(given.pop("content", "")), *(f"{k}: {v}" for k, v in given.items())]
+        parts.append((str(role), "\n".join(filter(None, lines))))
     shown = _ends(parts, room // 128)
     if left := len(parts) - len(shown):
         shown.insert(len(shown) // 2, ("", f"[{left:,} messages left out]"))
@@ -154,7 +155,7 @@ def _completion(completion: Any, room: int) -> list[dict[str, str]]:
 
 def _finite(value: Any) -> float | None:
     """An operator may have put anything in a rollout's rewards."""
-    return float(value) if isinstance(value, int | float) and isfinite(value) else None
+    return float(value) if isinstance(value, SupportsFloat) and isfinite(value) else None
 
 
 def _ends(items: list[Any], most: int) -> list[Any]:

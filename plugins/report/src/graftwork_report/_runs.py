@@ -1,0 +1,115 @@
+"""Finds the runs in the given folders, and reads each."""
+
+from collections.abc import Iterator
+from os.path import abspath, isfile
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import graftwork as gw
+from graftwork_report._formats import Group, Record, Samples, read
+from graftwork_report._metrics import Series, read_metrics
+
+MOST_RUNS = 8
+"""As many as there are colours that can be told apart."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Run:
+    name: str
+    index: int
+    record: Record
+    series: dict[str, Series]
+    step: int
+    groups: list[Group]
+    remarks: list[str]
+    """About the folder's files."""
+
+    @property
+    def is_online(self) -> bool:
+        """Whether it has trained on samples. An offline run may sample to evaluate."""
+        return "completions/mean_length" in self.series
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """With those of add-ons as `ADDON.OPTION`."""
+        flat: dict[str, Any] = {}
+        for name, value in self.record.options.items():
+            if name in self.record.addons and isinstance(value, dict):
+                flat |= {f"{name}.{key}": own for key, own in value.items()}
+            else:
+                flat[name] = value
+        return flat
+
+    @property
+    def state(self) -> str:
+        if self.record.status == "running":  # a process that is killed cannot say so
+            return "running or killed"
+        return "stopped early" if self.record.stopped else self.record.status
+
+    @property
+    def progress(self) -> str:
+        return f"step {self.step:,} of {self.record.steps:,}"
+
+
+def _record(folder: Path) -> Record:
+    if not isfile(folder / "run.json"):
+        near = [folder.parent] if isfile(folder) else [p.parent for p in folder.glob("*/run.json")]
+        near = sorted(path for path in near if isfile(path / "run.json"))[:MOST_RUNS]
+        raise gw.OptionError(
+            f"{folder} is not the folder of a run: it has no run.json.\nGive a run's output_dir"
+            + (f", such as {' or '.join(map(str, near))}." if near else ".")
+        )
+    return read(folder / "run.json", Record, "Restore it from a checkpoint, which has a copy.")
+
+
+def _stages(folder: Path) -> Iterator[tuple[Path, Record]]:
+    """The run itself, or those of its stages that have begun."""
+    record = _record(folder)
+    if not record.stages:
+        yield folder, record
+        return
+    begun = [
+        folder / n for n in record.stages if Path(n).name == n and isfile(folder / n / "run.json")
+    ]
+    if not begun:
+        raise gw.OptionError(f"No stage of {folder} has begun.\nReport on it once one has.")
+    yield from ((path, _record(path)) for path in begun)
+
+
+def _names(folders: list[Path]) -> list[str]:
+    """As few of their last parts as tell them apart."""
+    parts = [Path(abspath(folder)).parts for folder in folders]
+    count = 1
+    while len({own[-count:] for own in parts}) < len(set(parts)):
+        count += 1
+    return [Path(*own[-count:]).as_posix() for own in parts]
+
+
+def _run(name: str, index: int, folder: Path, record: Record) -> Run:
+    series, step, remarks = read_metrics(folder / "metrics.jsonl")
+    groups, path = [], folder / "samples.json"
+    if path.exists():
+        groups = read(path, Samples, "Delete it to get a report without completions.").groups
+    return Run(
+        name=name,
+        index=index,
+        record=record,
+        series=series,
+        step=step,
+        groups=groups,
+        remarks=remarks,
+    )
+
+
+def read_runs(folders: list[Path]) -> list[Run]:
+    """A run that is named twice counts once."""
+    found = list({own[0].resolve(): own for folder in folders for own in _stages(folder)}.values())
+    if len(found) > MOST_RUNS:
+        raise gw.OptionError(
+            f"A page shows up to {MOST_RUNS} runs or stages, and these are {len(found)}.\n"
+            "Name fewer. A stage's own folder is a run."
+        )
+    names = _names([folder for folder, _ in found])
+    return [_run(names[index], index, *own) for index, own in enumerate(found)]

@@ -1,0 +1,188 @@
+"""Each trouble is named in a run that has it, with options that the run has, and in no other."""
+
+import json
+
+import pytest
+import tiny
+
+import graftwork as gw
+from graftwork.cli.main import main
+
+FLAT, CUT = "Most groups have no signal", "Most completions are cut off"
+COLLAPSE, KL = "Entropy has collapsed", "KL is running away"
+SAMPLER = "Sampler and trainer disagree"
+
+
+@pytest.fixture
+def troubles(page):
+    def troubles(run):
+        cards = page(run).all(".trouble")
+        return {card.one("h3").text: [code.text for code in card.all("code")] for card in cards}
+
+    return troubles
+
+
+def nothing(completions, **_):
+    return [0.0] * len(completions)
+
+
+def test_a_healthy_run_passes_all_five_checks(healthy, page, capsys, tmp_path):
+    assert [own.text for own in page(healthy).one("#troubles").all(".pill")] == ["fine"] * 5
+    assert main(["report", str(healthy), "--to", str(tmp_path / "a.html")]) == 0
+    assert "No trouble was found by the 5 of 5 checks" in capsys.readouterr().out
+
+
+def test_what_was_not_measured_is_not_called_fine(online, page):
+    cards = page(online(max_steps=2)).one(".checks").all("li")
+    assert [card.one(".pill").text for card in cards] == ["fine"] * 2 + ["not judged"] * 3
+    assert "beta is 0" in cards[3].text
+
+
+def test_rewards_that_agree_are_no_signal_on_the_page_and_in_the_terminal(online, troubles, capsys):
+    run = online(reward_funcs=nothing, max_steps=2)
+    options = ["reward_funcs", "num_generations", "temperature", "plugins", "dataset"]
+    assert troubles(run) == {FLAT: options}
+    main(["report", str(run)])
+    said = capsys.readouterr().out
+    assert f"{FLAT}. In steps 1 to 2, 100% of the groups" in said
+    assert "num_generations (now 8): Raise it" in said
+
+
+def test_equal_rewards_in_a_group_are_no_trouble_for_a_value_baseline(online, troubles):
+    def by_row(answer, **_):
+        return answer
+
+    options = {"batch_size": 2, "num_generations": 2, "max_steps": 1}
+    assert troubles(online("ppo", reward_funcs=by_row, **options)) == {}
+    assert "plugins" not in troubles(online("ppo", reward_funcs=nothing, **options))[FLAT]
+
+
+@pytest.mark.parametrize(("refills", "found"), [(16, False), (0, True)])
+def test_groups_that_are_replaced_are_no_trouble_while_batches_fill(
+    online, troubles, refills, found
+):
+    def rare(completions, answer, **_):
+        return [n * (row == 7) for n, row in enumerate(answer)]
+
+    rows = [{"prompt": "q", "answer": n} for n in range(8)]
+    options = {"plugins": ["dynamic-sampling"], "max_refills": refills, "num_generations": 2}
+    run = online(dataset=rows, reward_funcs=rare, shuffle=False, max_steps=1, **options)
+    assert ("max_refills" in troubles(run).get(FLAT, [])) == bool(troubles(run)) == found
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "option"),
+    [("grpo", "mask_truncated_completions"), ("ppo", "missing_eos_penalty")],
+)
+def test_cut_off_completions_name_the_algorithms_own_remedy(online, troubles, algorithm, option):
+    run = online(algorithm, rollout=None, max_steps=1)
+    assert troubles(run) == {CUT: ["max_completion_length", "eos_token", option]}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "weight"), [("grpo", "beta"), ("rloo", "beta"), ("ppo", "kl_coef")]
+)
+def test_too_high_a_learning_rate_collapses_entropy_and_the_kl_runs_away(
+    online, troubles, algorithm, weight
+):
+    def lowest(completion_ids, **_):
+        return [-ids[0] / 100 for ids in completion_ids]
+
+    options = {"learning_rate": 0.2, "lr_scheduler_type": "constant", "num_iterations": 1}
+    options |= {"max_completion_length": 1, "dataset": [{"prompt": "q"}], weight: 1e-4, "seed": 1}
+    found = troubles(online(algorithm, reward_funcs=lowest, **options))
+    assert found[COLLAPSE] == ["learning_rate", "temperature", weight, "plugins"]
+    assert found[KL] == [weight, "learning_rate", "reward_funcs"]
+
+
+def test_a_sampler_with_other_logprobs_disagrees(online, troubles):
+    run = online(gap=0.3, sampler_correction="token_truncate", max_steps=1)
+    assert troubles(run) == {SAMPLER: ["rollout", "sampler_correction"]}
+
+
+def test_a_run_that_the_core_stopped_for_its_sampler_says_so(online, troubles, tmp_path):
+    class Certain:
+        keeps_versions = False
+
+        @gw.hookimpl
+        def graftwork_sampler(self):
+            return self
+
+        async def load(self, weights=None):
+            pass
+
+        close = load
+
+        async def sample(self, context_ids, **_):
+            parts = {"sampled_ids": [20], "logprobs": [0.0], "finish_reason": "stop"}
+            return gw.Turn(context_ids=context_ids, policy_version=None, **parts)
+
+    with pytest.raises(gw.ModelError):
+        online(sampler=Certain(), output_dir=tmp_path / "run")
+    assert troubles(tmp_path / "run") == {SAMPLER: ["sampler", "sampler_tolerance"]}
+
+
+@pytest.mark.parametrize(
+    ("metrics", "found"),
+    [
+        ({"kl": [0.001 * n for n in range(100)]}, []),
+        ({"kl": [0.01] * 97 + [50, 0.01, 0.01]}, []),
+        ({"kl": [0.01] * 70 + [0.01 * n for n in range(30)]}, [KL]),
+        ({"kl": [0.01] * 80 + [None] * 20}, [KL]),
+        ({"objective/kl": [0.9] * 20}, []),  # over two tokens
+        ({"objective/kl": [1.1] * 20}, [KL]),
+        ({"entropy": [0.35 - 0.002 * n for n in range(100)]}, []),
+        ({"entropy": [5.0] * 50 + [0.8] * 50}, []),
+        ({"entropy": [1.0] * 50 + [0.1] * 50}, [COLLAPSE]),
+        ({"entropy": [None] * 20, "frac_reward_zero_std": [None] * 20}, []),
+        ({"completions/clipped_ratio": [1.0] * 50 + [0.1] * 50}, []),
+        ({"completions/clipped_ratio": [0.1] * 50 + [0.6] * 50}, [CUT]),
+        ({"sampling/sampling_logp_difference/mean": [0.02] * 20}, []),
+    ],
+)
+def test_the_end_of_a_run_decides_and_not_one_odd_step(copied, troubles, metrics, found):
+    assert list(troubles(copied(metrics=metrics))) == found
+
+
+@pytest.mark.parametrize(
+    ("logprob", "found", "verdict"),
+    [(-0.001, [COLLAPSE], None), (-1.5, [], "fine"), (None, [], "not judged")],
+)
+def test_where_steps_with_no_signal_log_no_entropy_the_samples_tell(
+    copied, page, troubles, logprob, found, verdict
+):
+    run = copied()
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    for line in lines[4:]:
+        del line["entropy"]
+    (run / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    samples = json.loads((run / "samples.json").read_text())
+    for group in samples["groups"][4:]:
+        group["reward_std"] = 0
+        for rollout in group["rollouts"]:
+            rollout["extras"]["sampler_logprobs"] = logprob
+    (run / "samples.json").write_text(json.dumps(samples))
+    assert list(troubles(run)) == found
+    verdicts = {
+        own.one("b").text: own.one(".pill").text for own in page(run).one(".checks").all("li")
+    }
+    assert verdicts.get("Entropy") == verdict
+
+
+def test_a_task_that_has_been_learnt_is_told_from_one_that_is_too_hard(copied, page):
+    metrics = {"reward": [0.4] * 10 + [1.0] * 10, "frac_reward_zero_std": [0.2] * 10 + [1.0] * 10}
+    text = page(copied(metrics=metrics)).one(".trouble").text
+    assert "risen from 0.4 to 1" in text
+    assert "harder tasks, or stop here" in text
+
+
+def test_a_beta_that_weighs_no_kl_is_not_offered(copied, troubles):
+    run = copied(algorithm="distill", metrics={"entropy": [0.001] * 10})
+    assert troubles(run) == {COLLAPSE: ["learning_rate", "temperature", "plugins"]}
+
+
+def test_an_offline_run_is_not_checked_for_online_troubles(train, page):
+    run = train("sft", [tiny.row([9], [20])], max_steps=10, learning_rate=0.1)
+    assert run.metrics[-1]["entropy"] < run.metrics[0]["entropy"] / 5
+    sections = [section.attributes["id"] for section in page(run).all("section")]
+    assert sections == ["runs", "curves", "data", "options", "packages"]
