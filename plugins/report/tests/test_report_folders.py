@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -76,6 +77,7 @@ def test_files_that_an_editor_has_saved_give_the_same_page(copied, page):
     clean = page(run)
     for name in ("run.json", "metrics.jsonl", "samples.json"):
         text = (run / name).read_text().replace("\n", "\r\n\r\n").strip()
+        text = re.sub(r'("(step|format_version)": \d+)', r"\1.0", text)  # as pandas writes them
         (run / name).write_bytes(text.encode("utf-8-sig"))
     assert page(run) == clean
 

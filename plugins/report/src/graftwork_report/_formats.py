@@ -108,9 +108,10 @@ def read(path: Path, kind: type[_T], remedy: str) -> _T:
         if path.stat().st_size > MOST_BYTES:
             raise ValueError(f"it has more than {MOST_BYTES:,} bytes")
         content = json.loads(path.read_bytes())
-        if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
-            raise ValueError("it has no format_version")
-        if content["format_version"] <= FORMAT_VERSION:
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if not isinstance(version, int | float):
+            raise ValueError("it has no format_version that is a number")
+        if version <= FORMAT_VERSION:
             return cattrs.structure(content, kind)
     except (OSError, ValueError, RecursionError, cattrs.BaseValidationError) as error:
         is_field = isinstance(error, cattrs.BaseValidationError)
@@ -119,6 +120,6 @@ def read(path: Path, kind: type[_T], remedy: str) -> _T:
             f"{path} is not as Graftwork writes it ({cause:.200}).\n{remedy}"
         ) from error
     raise gw.OptionError(
-        f"{path} has format {content['format_version']}, and this release reads up to "
+        f"{path} has format {version}, and this release reads up to "
         f"{FORMAT_VERSION}.\nUpgrade graftwork-report."
     )

@@ -45,9 +45,9 @@ def mean(values: Iterable[float]) -> float:
 def _parse(text: str, before: int) -> tuple[int, dict[str, float]]:
     line = json.loads(text)
     step = line.pop("step", None) if isinstance(line, dict) else None
-    if not isinstance(step, int) or not 0 <= step < 2**32:
-        raise ValueError("it has no step")
-    if step <= before:
+    if not isinstance(step, int | float) or not 0 <= step < 2**32 or step % 1:
+        raise ValueError("it has no step that is a whole number")
+    if (step := int(step)) <= before:
         raise ValueError(f"step {step} follows step {before}")
     for name, value in line.items():
         if value is not None and not isinstance(value, int | float):
