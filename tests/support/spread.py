@@ -86,6 +86,12 @@ CASES = {
     "one token against nine": ("sft", UNEVEN, {}),
     "an idle process": ("sft", UNEVEN, {"batch_size": 1}),
     "unequal micro-batch counts": ("sft", ROWS, {"microbatch_tokens": 12, "eval_dataset": ROWS}),
+    "sft, generating": (
+        "sft",
+        ROWS,
+        {"eval_dataset": ROWS[:3], "eval_on_start": True, "reward_funcs": varied}
+        | {"num_generations": 2, "max_completion_length": 3},
+    ),
     "dpo": ("dpo", PAIRS, {"batch_size": 3, "gradient_checkpointing": True, "max_grad_norm": 0.1}),
     "lora": ("dpo", PAIRS, {"use_peft": True, "use_dora": True, "eval_dataset": PAIRS[:1]}),
     "a reference that follows": ("dpo", PAIRS, {"sync_ref_model": True, "ref_model_sync_steps": 1}),
