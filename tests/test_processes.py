@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graftwork as gw
-from graftwork.model.tree import deal
+from graftwork.model.packing import deal
 
 ENVIRONMENT = {
     **os.environ,

@@ -10,7 +10,7 @@ import torch
 from scripted import Watcher, varied
 
 import graftwork as gw
-from graftwork.model import attention, scorer
+from graftwork.model import blocks, scorer
 from graftwork.model.probe import prepare
 
 WINDOW = {"sliding_window": 4}
@@ -133,7 +133,7 @@ def test_loss_and_gradient_equal_the_plain_forward(name, small, gradient, monkey
     model = make(name)
     loss, expected = plain_step(model)
     if small:
-        monkeypatch.setattr(attention, "BLOCK", 3)
+        monkeypatch.setattr(blocks, "BLOCK", 3)
         monkeypatch.setattr(scorer, "CHUNK", 5)
     options = {"gradient_checkpointing": True, "microbatch_tokens": 30} if small else {}
     line, ours = gradient("sft", DATASET, model, output_dir=tmp_path / "out", **options)

@@ -1,170 +1,155 @@
-"""Tokens a second and peak memory beside TRL, on the same GSM8K rows, each in a fresh process.
+"""Tokens a second and peak memory beside TRL, on the same GSM8K rows.
 
-    python tests/benchmarks/speed.py FOLDER [sft] [dpo] [grpo]
-
-FOLDER holds train.jsonl and model_solutions.jsonl (example_model_solutions.jsonl) from
-github.com/openai/grade-school-math. Both trainers run in fp32 without checkpointing.
+It first searches for TRL's best settings. Then Graftwork with its defaults and TRL with those take
+turns, each time in a fresh process. A figure is the median of all steps but each process's first.
 """
 
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
-import time
-from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH = {"sft": 8, "dpo": 4, "grpo": 2}
-GENERATIONS, COMPLETION = 8, 128
-TRAINERS = ["graftwork", "trl-1", "trl-2"]  # TRL with micro-batches of that many rows
+from workloads import MODEL, WORKS
 
 
-def read(path):
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+class TrialError(Exception):
+    pass
 
 
-def rows(folder, work):
-    def user(row):
-        return [{"role": "user", "content": row["question"]}]
+def trial(task, **job):
+    child = subprocess.run(
+        [sys.executable, Path(__file__).with_name("trial.py"), task, json.dumps(job)],
+        env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"},
+        capture_output=True,
+        text=True,
+    )
+    if child.returncode:
+        raise TrialError(f"exit code {child.returncode}: {child.stderr.strip()[-2000:]}")
+    return json.loads(child.stdout.splitlines()[-1])
 
-    def assistant(text):
-        return [{"role": "assistant", "content": text}]
 
-    if work == "sft":
-        train = read(folder / "train.jsonl")
-        return [{"prompt": user(row), "completion": assistant(row["answer"])} for row in train]
-    if work == "grpo":
-        return [{"prompt": user(row)} for row in read(folder / "train.jsonl")]
+def measure(job, library, settings, steps):
+    found = trial("measure", **job, library=library, settings=settings, steps=steps)
+    first = found["steps"][0]
+    found["steps"] = found["steps"][1:] or found["steps"]
+    rates = " ".join(f"{step['tokens'] / step['seconds']:.0f}" for step in found["steps"])
+    loss = f", first loss {first['loss']:.4f}" if "loss" in first else ""
+    said = f"{job['work']}, {library} {settings}: {rates} tokens/s, {found['peak'] / 1e9:.2f} GB"
+    print(said + loss, file=sys.stderr, flush=True)
+    return found
+
+
+def rate(runs):
+    return median(step["tokens"] / step["seconds"] for run in runs for step in run["steps"])
+
+
+def search(job):
+    """Double the micro-batch while that helps, and then try the other ways with the best."""
+    work, rates = WORKS[job["work"]], {}
+    sequences = work.sequences * job["scale"]
+
+    def attempt(settings):
+        try:  # a step of GRPO is long enough on a CPU for its warming up not to matter
+            steps = 1 if work.algorithm == "grpo" and job["device"] == "cpu" else 2
+            rates[json.dumps(settings)] = rate([measure(job, "theirs", settings, steps)])
+        except TrialError as error:
+            print(f"{job['work']}, theirs {settings} fails: {error}", file=sys.stderr, flush=True)
+
+    def best():
+        return json.loads(max(rates, key=rates.get))
+
+    if work.algorithm == "sample":
+        attempt({})
+        if job["precision"] == "bf16":
+            attempt({"bf16_weights": True})
+        attempt(best() | {"cache_implementation": "static"})
+        return best()
+    for micro in (2**power for power in range(10) if sequences % 2**power == 0):
+        attempt({"micro": micro})
+        if best()["micro"] < micro / (1 if job["device"] == "cpu" else 2):
+            break
+    if work.algorithm == "sft":
+        attempt({"micro": min(best()["micro"] * 2, sequences), "padding_free": True})
+        for length in (512, 1024) if job["device"] == "cpu" else (1024, 4096):
+            attempt({"micro": 1, "packing": True, "max_length": length})
+    if work.algorithm == "grpo":
+        attempt(best() | {"use_transformers_continuous_batching": True})
+    return best()
+
+
+def compare(job, tuned, args, limit):
+    work, ours, best = WORKS[job["work"]], [], []
+    for _ in range(args.rounds):
+        ours.append(measure(job, "ours", {}, args.steps))
+        best.append(measure(job, "theirs", tuned, args.steps))
+    plain = {"micro": min(8, work.sequences * job["scale"]), "gradient_checkpointing": True}
+    plain = {} if work.algorithm == "sample" else plain
+    try:
+        defaults = best if plain == tuned else [measure(job, "theirs", plain, args.default_steps)]
+    except TrialError as error:
+        print(error, file=sys.stderr)
+        defaults = None
+
+    def figures(runs):
+        return f"{rate(runs):.0f} ({max(run['peak'] for run in runs) / 1e9:.1f})" if runs else "fails"
+
+    steps = [step for run in ours for step in run["steps"] if "flops" in step]
+    shares = [step["flops"] / step["training_seconds"] / limit for step in steps]
     return [
-        {
-            "prompt": user(row),
-            "chosen": assistant(row["ground_truth"]),
-            "rejected": assistant(row["6b_finetuning"]["solution"]),
-        }
-        for row in read(folder / "model_solutions.jsonl")
-        if not row["6b_finetuning"]["is_correct"]
+        work.title,
+        *map(figures, (ours, best, defaults)),
+        f"{rate(ours) / rate(best):.1f}",
+        f"{median(shares):.0%}" if shares else "",
+        " ".join(f"{name}={value}" for name, value in tuned.items()),
     ]
 
 
-def variety(completions, **_):
-    """Differs within every group, so that Graftwork skips no rollout."""
-    texts = [completion[-1]["content"] for completion in completions]
-    return [len(set(text.split())) + len(text) / 1000 for text in texts]
-
-
-def run_graftwork(work, data, steps, output):
-    import graftwork
-
-    online = {
-        "reward_funcs": [variety],
-        "num_generations": GENERATIONS,
-        "max_completion_length": COMPLETION,
-    }
-    run = graftwork.train(
-        work,
-        model=MODEL,
-        dataset=data,
-        output_dir=output,
-        batch_size=BATCH[work],
-        max_steps=steps,
-        shuffle=False,
-        precision="fp32",
-        **(online if work == "grpo" else {}),
-    )
-    return [(line["step_time"], line["num_tokens"], line["loss"]) for line in run.metrics]
-
-
-def run_trl(work, data, steps, output, micro):
-    import datasets
-    import torch
-    import transformers
-    import trl
-
-    ends = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_train_begin(self, *args, **kwargs):
-            ends.append(time.perf_counter())
-
-        on_step_end = on_train_begin
-
-    sequences = BATCH[work] * (GENERATIONS if work == "grpo" else 1)
-    online = {
-        "num_generations": GENERATIONS,
-        "max_completion_length": COMPLETION,
-        "shuffle_dataset": False,
-    }
-    config = getattr(trl, f"{work.upper()}Config")(
-        output_dir=output,
-        per_device_train_batch_size=micro,
-        gradient_accumulation_steps=sequences // micro,
-        max_steps=steps,
-        bf16=False,
-        gradient_checkpointing=False,
-        use_cpu=not torch.cuda.is_available(),
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        **(online if work == "grpo" else {"train_sampling_strategy": "sequential"}),
-    )
-    trainer = getattr(trl, f"{work.upper()}Trainer")(
-        model=MODEL,
-        args=config,
-        train_dataset=datasets.Dataset.from_list(data),
-        callbacks=[Clock()],
-        **({"reward_funcs": [variety]} if work == "grpo" else {}),
-    )
-    trainer.train()
-    return [
-        (end - start, line["num_tokens"], line["loss"])
-        for (start, end), line in zip(pairwise(ends), trainer.state.log_history, strict=False)
-    ]
-
-
-def measure(folder, work, trainer, steps):
-    data = rows(folder, work)[: steps * BATCH[work]]
-    with tempfile.TemporaryDirectory() as output:
-        if trainer == "graftwork":
-            lines = run_graftwork(work, data, steps, output)
-        else:
-            lines = run_trl(work, data, steps, output, int(trainer[-1]))
-    seconds, tokens, losses = zip(*lines, strict=True)
-    return {
-        "tokens_per_second": round((tokens[-1] - tokens[0]) / sum(seconds[1:]), 1),  # 1 warms up
-        "peak_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 1),
-        "tokens": tokens[-1],
-        "first_loss": round(losses[0], 4),
-    }
-
-
-def main():
+def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("work", nargs="*", default=list(BATCH))
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--trainers", nargs="+", default=TRAINERS, choices=TRAINERS)
-    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    add = parser.add_argument
+    add("work", nargs="*", help=f"some of {', '.join(WORKS)}; by default all")
+    add("--data", help="a folder with GSM8K's train.jsonl; by default it comes from the Hub")
+    add("--model", default=MODEL)
+    add("--random", action="store_true", help="random weights: the model needs no weight files")
+    add("--precision", default="auto", choices=["auto", "fp32", "bf16"], help="for both")
+    add("--scale", type=int, default=1, help="multiplies the rows of a step, to fill a GPU")
+    add("--steps", type=int, default=4, help="in each process, the first of which warms up")
+    add("--default-steps", type=int, default=2, help="the same, for TRL's defaults")
+    add("--rounds", type=int, default=2, help="how often the two take turns; 0 only searches")
+    add("--tuned", type=Path, help="a JSON file that keeps TRL's best settings between calls")
     args = parser.parse_args()
-    if args.here:
-        print(json.dumps(measure(args.folder, args.work[0], args.trainers[0], args.steps)))
-        return
-    for work in args.work:
-        for trainer in args.trainers:
-            command = [sys.executable, __file__, args.folder, work, f"--steps={args.steps}"]
-            child = subprocess.run(
-                [*command, "--here", "--trainers", trainer],
-                env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"},
-                capture_output=True,
-                text=True,
-            )
-            if child.returncode:
-                sys.exit(child.stderr)
-            print(f"{work:<5}{trainer:<10}{child.stdout.splitlines()[-1]}", flush=True)
+    for name in set(args.work) - WORKS.keys():
+        parser.error(f"there is no work {name}: choose among {', '.join(WORKS)}")
+    if args.data and not Path(args.data, "train.jsonl").is_file():
+        parser.error(f"{args.data} has no train.jsonl")
+    return args
+
+
+def main(args, scratch):
+    if args.random:
+        trial("randomise", model=args.model, to=scratch)
+    machine = trial("machine", precision=args.precision)
+    limit = machine.pop("limit")
+    shared = {"model": scratch if args.random else args.model, "data": args.data, **machine}
+    tuned = json.loads(args.tuned.read_bytes()) if args.tuned and args.tuned.exists() else {}
+    print(f"{machine['device']}, {machine['precision']}: GEMM limit {limit / 1e9:.0f} GFLOP/s\n")
+    print("| Work | Graftwork | Their best | Their defaults | Ratio | Of the limit | Best settings |")
+    print("|---" * 7 + "|", flush=True)
+    for name in args.work or WORKS:
+        job = shared | {"work": name, "scale": args.scale}
+        key = f"{name} x{args.scale}, {args.model}, {machine['device']}, {machine['precision']}"
+        if key not in tuned:
+            tuned[key] = search(job)
+            if args.tuned:
+                args.tuned.write_text(json.dumps(tuned, indent=1), encoding="utf-8")
+        if args.rounds:
+            print(f"| {' | '.join(compare(job, tuned[key], args, limit))} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(arguments(), folder)

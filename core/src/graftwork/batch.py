@@ -1,15 +1,17 @@
 """Examples as flat tensors. Shapes: [T] trained tokens, [S] sequences, [E] examples."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import compress
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
 
 from graftwork.records import Example, Extra, Sequence
 from graftwork.terms import Unit
+from graftwork.transfer import put
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -74,7 +76,7 @@ def _columns(
             values += value if isinstance(value, tuple) else [value] * count
         if len(values) != sum(counts):
             raise ValueError(f'the extra "{name}" of an example must be one number')
-        columns[name] = torch.tensor(values, device=device)
+        columns[name] = put(values, device)
     return columns
 
 
@@ -83,19 +85,21 @@ def flatten(examples: list[Example], device: torch.device) -> Batch:
     sequences = [sequence for example in examples for sequence in example.sequences]
     lengths = [sequence.num_trained for sequence in sequences]
 
-    def integers(values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=device)
-
+    ids = [token for s in sequences for token in compress(s.ids, s.trained)]
     return Batch(
         examples=tuple(examples),
-        ids=integers([token for s in sequences for token in compress(s.ids, s.trained)]),
+        ids=put(np.array(ids, np.int64), device),
         extras=_columns([s.extras for s in sequences], lengths, device),
         example_extras=_columns([e.extras for e in examples], [1] * len(examples), device),
-        sequence_of_token=torch.repeat_interleave(integers(lengths)),
-        example_of_sequence=torch.repeat_interleave(integers([len(e.sequences) for e in examples])),
+        sequence_of_token=put(_owners(lengths), device),
+        example_of_sequence=put(_owners([len(e.sequences) for e in examples]), device),
         index_in_step=torch.arange(len(examples), device=device),
         token_in_step=torch.arange(sum(lengths), device=device),
     )
+
+
+def _owners(sizes: list[int]) -> np.ndarray:
+    return np.repeat(np.arange(len(sizes)), np.array(sizes, np.int64))
 
 
 def example_of(batch: Batch, unit: Unit) -> Tensor:
@@ -105,21 +109,29 @@ def example_of(batch: Batch, unit: Unit) -> Tensor:
     return batch.example_of_token if unit == "token" else batch.example_of_sequence
 
 
-def select(step: Batch, indices: list[int]) -> tuple[Batch, dict[Unit, Tensor]]:
-    """A micro-batch, and which tokens, sequences and examples of the step it holds."""
-    own = flatten([step.examples[index] for index in indices], step.ids.device)
-    examples = step.index_in_step[indices]
-    where: dict[Unit, Tensor] = {
-        "token": torch.isin(step.example_of_token, examples).nonzero()[:, 0],
-        "sequence": torch.isin(step.example_of_sequence, examples).nonzero()[:, 0],
-        "example": examples,
+def selector(step: Batch) -> Callable[[list[int]], tuple[Batch, dict[Unit, Tensor]]]:
+    """Makes micro-batches, each with which tokens, sequences and examples of the step it holds."""
+    sizes: dict[Unit, list[int]] = {
+        "token": [sum(s.num_trained for s in example.sequences) for example in step.examples],
+        "sequence": [len(example.sequences) for example in step.examples],
+        "example": [1] * len(step.examples),
     }
-    # Extras come from the step, so their names and types do not depend on how it was split.
-    batch = attrs.evolve(
-        own,
-        extras={name: values[where["token"]] for name, values in step.extras.items()},
-        example_extras={name: values[examples] for name, values in step.example_extras.items()},
-        index_in_step=examples,
-        token_in_step=where["token"],
-    )
-    return batch, where
+    starts = {unit: np.cumsum([0, *own]) for unit, own in sizes.items()}
+
+    def select(indices: list[int]) -> tuple[Batch, dict[Unit, Tensor]]:
+        where, device = {}, step.ids.device
+        for unit, own in starts.items():
+            spans = [np.arange(own[index], own[index + 1]) for index in indices]
+            where[unit] = put(np.concatenate([own[:0], *spans]), device)
+        tokens, examples = where["token"], where["example"]
+        # Extras come from the step, so their names and types do not depend on how it was split.
+        batch = attrs.evolve(
+            flatten([step.examples[index] for index in indices], device),
+            extras={name: values[tokens] for name, values in step.extras.items()},
+            example_extras={name: values[examples] for name, values in step.example_extras.items()},
+            index_in_step=examples,
+            token_in_step=tokens,
+        )
+        return batch, where
+
+    return select

@@ -11,16 +11,10 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 import attrs
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
-
-from graftwork.model.tree import Indices, Tree
-
-BLOCK = 256
-"""Short branches share one attention call, up to this many tokens: each call has a fixed cost."""
 
 
 @attrs.frozen(eq=False)
@@ -47,18 +41,23 @@ class Kernel:
             return F.scaled_dot_product_attention(
                 query, key, value, mask, is_causal=mask is None, scale=self.scale, enable_gqa=True
             )
-        logits = query @ key.repeat_interleave(repeats, 1).mT * (self.scale or size**-0.5)
-        if self.softcap is not None:
-            logits = torch.tanh(logits / self.softcap) * self.softcap
+        logits = query @ key.repeat_interleave(repeats, 1).mT
         if mask is None:
             mask = logits.new_full((length, length), -torch.inf).triu(1)
-        logits = (logits + mask).float()
-        if self.sinks is not None:
-            logits = torch.cat(
-                [logits, self.sinks.view(1, -1, 1, 1).expand(rows, -1, length, 1)], -1
-            )
-        weights = logits.softmax(-1)[..., : key.shape[2]]
-        return weights.to(value.dtype) @ value.repeat_interleave(repeats, 1)
+        return self.weights(logits, mask, size).to(value.dtype) @ value.repeat_interleave(
+            repeats, 1
+        )
+
+    def weights(self, products: Tensor, mask: Tensor, size: int) -> Tensor:
+        """[rows, heads, queries, keys], from the products of queries and keys of that size."""
+        scale = self.scale or size**-0.5
+        if self.softcap is not None:
+            products, scale = torch.tanh(products * (scale / self.softcap)), self.softcap
+        logits = torch.add(mask, products, alpha=scale).float()
+        if self.sinks is None:
+            return logits.softmax(-1)
+        sinks = self.sinks.view(1, -1, 1, 1).expand(*logits.shape[:-1], 1)
+        return torch.cat([logits, sinks], -1).softmax(-1)[..., :-1]
 
 
 class Layout(Protocol):
@@ -70,52 +69,6 @@ class Layout(Protocol):
 
 def additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
-
-
-class TreeLayout:
-    """Attention over a tree, block by block, so that its cost follows the tree and not the row.
-
-    A block is a stretch of the row. Depth-first order means that whatever its tokens see outside
-    it is an ancestor of its first token.
-    """
-
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        self._tree = tree
-        self._blocks: list[tuple[Indices, int, int]] = []
-        for ancestors, start, end in tree.branches:
-            if self._blocks and end - self._blocks[-1][1] <= BLOCK:
-                ancestors, start, _ = self._blocks.pop()
-            self._blocks.append((ancestors, start, end))
-        self._keys = [np.concatenate([a, np.arange(start, end)]) for a, start, end in self._blocks]
-        self._gather = torch.as_tensor(np.concatenate(self._keys), device=device)
-        self._masks: dict[int | None, list[Tensor | None]] = {}  # by window; shared by the layers
-
-    def _mask(self, block: int, window: int | None, like: Tensor) -> Tensor | None:
-        (ancestors, start, end), keys, tree = self._blocks[block], self._keys[block], self._tree
-        one_chain = not len(ancestors) and tree.depths[end - 1] == end - start - 1
-        if one_chain and (window is None or end - start <= window):
-            return None
-        queries = np.arange(start, end)[:, None]
-        allowed = (keys <= queries) & (queries < tree.subtree_end[keys])
-        if window is not None:
-            allowed &= tree.depths[queries] - window < tree.depths[keys]
-        return additive(torch.as_tensor(allowed, device=like.device), like.dtype)
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, kernel: Kernel) -> Tensor:
-        if kernel.window not in self._masks:
-            self._masks[kernel.window] = [
-                self._mask(block, kernel.window, value) for block in range(len(self._blocks))
-            ]
-        # One gather and one split: slicing per block would make a row-sized gradient for each.
-        sizes = [len(keys) for keys in self._keys]
-        blocks = zip(
-            torch.split(query, [end - start for _, start, end in self._blocks], 2),
-            torch.split(key.index_select(2, self._gather), sizes, 2),
-            torch.split(value.index_select(2, self._gather), sizes, 2),
-            self._masks[kernel.window],
-            strict=True,
-        )
-        return torch.cat([kernel(*block) for block in blocks], 2)
 
 
 @attrs.frozen

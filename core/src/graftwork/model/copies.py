@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from graftwork.model import heads
 
 M = TypeVar("M", bound=nn.Module)
+Forwards = dict[nn.Module, Callable[..., Any]]
 
 
 @contextmanager
@@ -23,6 +24,19 @@ def replaced(namespace: dict[str, Any], name: str, value: Any) -> Iterator[None]
     finally:
         del namespace[name]
         namespace.update(before)
+
+
+@contextmanager
+def forwarded(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Give modules other forward passes for a while, unless they have been given one already."""
+    free = [module for module in forwards if "forward" not in vars(module)]
+    for module in free:
+        vars(module)["forward"] = forwards[module]
+    try:
+        yield
+    finally:
+        for module in free:
+            del vars(module)["forward"]
 
 
 def snapshot(model: M) -> M:

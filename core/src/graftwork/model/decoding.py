@@ -6,14 +6,19 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GenerationConfig
 
+from graftwork.model import graphs
 from graftwork.model.cache import Cache, DecodeLayout, PrefillLayout
-from graftwork.model.copies import replaced
+from graftwork.model.copies import Forwards, forwarded, replaced
+from graftwork.model.frozen import frozen_layers
 from graftwork.model.network import Network
+from graftwork.model.packing import pack
 from graftwork.model.sampling import Request, Sampling
-from graftwork.model.tree import build_tree, pack
+from graftwork.model.slots import Slots
+from graftwork.model.tree import Path, build_tree
+from graftwork.transfer import put
 
 
 class Decoder(Protocol):
@@ -32,61 +37,67 @@ class TreeDecoder:
     def __init__(
         self, network: Network, sampling: Sampling, *, max_rows: int, budget: int, precision: str
     ) -> None:
-        self.rows: list[Request] = []
         self._network, self._sampling = network, sampling
-        self._max_rows, self._budget = max_rows, budget
-        self._cache = Cache()
-        # Autocast would round the same weights again for every token.
-        self._rounded = [
-            (layer, layer.weight.detach().bfloat16())
-            for layer in network.modules()
-            if precision == "bf16" and type(layer) is nn.Linear
-        ]
+        self._budget, self._precision = budget, precision
+        self._slots = Slots(Cache(network.device), max_rows)
+        self.rows = self._slots.rows
+        self._layers: Forwards | None = None
+        self._graphs = graphs.Graphs() if graphs.can_record(network.device) else None
 
     def step(self, waiting: deque[Request]) -> list[Request]:
-        hidden = []
-        with ExitStack() as stack:
-            for layer, weight in self._rounded:
-                stack.enter_context(replaced(layer._parameters, "weight", weight))
-            if self.rows:
-                hidden.append(self._decode())
-            if room := min(len(waiting), self._max_rows - len(self.rows)):
-                hidden += self._admit([waiting.popleft() for _ in range(room)])
-            self._sampling.extend(self.rows, self._network.head(torch.cat(hidden)))
-        return self._retire()
+        network, room = self._network, min(len(waiting), self._slots.most - len(self.rows))
+        if self._layers is None:
+            self._layers = frozen_layers(network, self._precision, room)
+        with forwarded(self._layers), replaced(vars(network), "products", None):
+            logits = [self._decode()] if self.rows else []
+            if room:
+                logits.append(self._admit([waiting.popleft() for _ in range(room)]))
+        self._sampling.extend(self.rows, torch.cat(logits) if len(logits) > 1 else logits[0])
+        return self._slots.retire()
 
     def _decode(self) -> Tensor:
-        device = self._network.device
-        positions = [len(row.context) + len(row.ids) - 1 for row in self.rows]
-        layout = DecodeLayout(self._cache, positions, device)
-        ids = torch.tensor([[row.ids[-1] for row in self.rows]], device=device)
-        output = self._network.run(ids, layout, position_ids=layout.positions[None])
-        hidden: Tensor = output.last_hidden_state[0]
-        return hidden
+        cache, device = self._slots.cache, self._network.device
+        inputs, leaders = [], dict[Path, int]()
+        for slot, row in enumerate(self.rows):
+            at, leader = len(row.context) + len(row.ids) - 1, leaders.setdefault(row.context, slot)
+            inputs.append((row.ids[-1], at, at, leader, len(row.context)))
+        length = max(own[1] for own in inputs) + 1
+        if self._graphs is None or self._graphs.failed:
+            return self._advance(put(inputs, device), length)
+        # A graph has fixed shapes, so it runs idle slots too. No row ever fills the last column.
+        rows = min(_power_of_two(len(inputs), 16), cache.slots)
+        inputs += [(0, 0, cache.capacity - 1, 0, 0)] * (rows - len(inputs))
+        length, shape = (
+            min(_power_of_two(length, 256), cache.capacity),
+            (cache.slots, cache.capacity),
+        )
+        return self._graphs(self._advance, put(inputs, device), length, shape)[: len(self.rows)]
 
-    def _admit(self, requests: list[Request]) -> list[Tensor]:
+    def _advance(self, inputs: Tensor, length: int) -> Tensor:
+        """[rows, 5] each row's token, and what `DecodeLayout` takes -> [rows, vocabulary]"""
+        ids, positions, *places = inputs.T.contiguous()
+        layout = DecodeLayout(self._slots.cache, length, positions, *places)
+        output = self._network.run(ids[None], layout, position_ids=positions[None])
+        return self._network.head(output.last_hidden_state[0])
+
+    def _admit(self, requests: list[Request]) -> Tensor:
         """Prefill as a tree, so that equal prompts and common beginnings are computed once."""
-        device, first = self._network.device, len(self.rows)
-        self.rows += requests
-        self._cache.reserve(len(self.rows), max(len(r.context) + r.max_tokens for r in requests))
-        hidden = []
+        device, hidden = self._network.device, []
+        self._slots.reserve(requests)
         for indices in pack([[r.context] for r in requests], self._budget, shared=True):
-            tree = build_tree([requests[index].context for index in indices])
-            layout = PrefillLayout(self._cache, tree, [first + index for index in indices], device)
-            ids, depths = torch.as_tensor(np.stack([tree.ids, tree.depths]), device=device)
+            own, first = [requests[index] for index in indices], len(self.rows)
+            sources, tree = self._slots.admit(own), build_tree([r.context for r in own])
+            slots = list(range(first, len(self.rows)))
+            layout = PrefillLayout(self._slots.cache, tree, slots, sources, device)
+            ids, depths = put(np.stack([tree.ids, tree.depths])[:, layout.nodes], device)
             output = self._network.run(ids[None], layout, position_ids=depths[None])
-            hidden.append(output.last_hidden_state[0, [int(path[-1]) for path in tree.paths]])
-        return hidden
+            lasts = np.searchsorted(layout.nodes, [path[-1] for path in tree.paths])
+            hidden.append(output.last_hidden_state[0, put(lasts, device)])
+        return self._network.head(torch.cat(hidden))
 
-    def _retire(self) -> list[Request]:
-        finished = [row for row in self.rows if row.finished]
-        for slot in reversed(range(len(self.rows))):
-            if self.rows[slot].finished:
-                last = self.rows.pop()
-                if slot < len(self.rows):
-                    self.rows[slot] = last
-                    self._cache.move(len(self.rows), slot, len(last.context) + len(last.ids) - 1)
-        return finished
+
+def _power_of_two(number: int, least: int) -> int:
+    return max(1 << (number - 1).bit_length(), least)
 
 
 class PlainDecoder:

@@ -44,6 +44,6 @@ def choose_precision(precision: str, device: torch.device) -> str:
     return precision
 
 
-def autocast(device: torch.device, precision: str) -> torch.autocast:
+def autocast(device: torch.device, precision: str, *, cached: bool = True) -> torch.autocast:
     """Matrix products in `precision`. Weights, gradients and the optimiser stay in fp32."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
+    return torch.autocast(device.type, torch.bfloat16, precision == "bf16", cache_enabled=cached)

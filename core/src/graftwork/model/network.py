@@ -4,7 +4,7 @@ Nothing here stays on the model: between calls it is an ordinary transformers mo
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,14 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from graftwork.model.adapters import needs_own_forward
-from graftwork.model.attention import Layout, TreeLayout, routed
+from graftwork.model.attention import Layout, routed
+from graftwork.model.blocks import TreeLayout
 from graftwork.model.copies import replaced
 from graftwork.model.dropout import Dropout
 from graftwork.model.heads import classifying_layer
+from graftwork.model.products import Products
 from graftwork.model.tree import Indices, Path, build_tree
+from graftwork.transfer import put
 
 
 @attrs.frozen(eq=False)
@@ -49,6 +52,8 @@ class Network(nn.Module):
         """The adapter's, in passes that have a gradient."""
         self.most_calls: Callable[[int], int] | None = None
         """Where each call of a layer is a collective: the most calls that any process makes."""
+        self.products: Products | None = None
+        """None for the probe, which must not see their rounding, and under a decoder's own."""
         with torch.no_grad():
             ids = torch.zeros(1, 2, dtype=torch.long, device=self.device)
             output = self.backbone(input_ids=ids, use_cache=False)
@@ -88,10 +93,12 @@ class Network(nn.Module):
         """One call of the backbone."""
         backbone = self.backbone
         dropout = self.dropout if torch.is_grad_enabled() else None
+        if layout is not None:  # else transformers reads the positions on the host, to find rows
+            inputs["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)
 
         @contextmanager
         def prepared(module: nn.Module) -> Iterator[None]:
-            with routed(backbone.config, layout), ExitStack() as stack:
+            with routed(backbone.config, layout), self._faster(), ExitStack() as stack:
                 if dropout is not None:
                     places = torch.arange(ids.shape[1], device=ids.device)
                     positions = inputs.get("position_ids", places)
@@ -122,6 +129,11 @@ class Network(nn.Module):
             outputs[0].last_hidden_state = outputs[0].last_hidden_state[:, -ids.shape[1] :]
             return outputs[0]
 
+    def _faster(self) -> AbstractContextManager[None]:
+        if self.products is None or self.device.type != "cpu":
+            return nullcontext()
+        return self.products.applied()
+
     def states(self, paths: list[Path], budget: int, *, router: bool = False) -> States:
         """Run the backbone over the paths: as a tree where that is exact, else as padded rows."""
         inputs: dict[str, Any] = {"output_router_logits": router} if self.has_router else {}
@@ -134,7 +146,7 @@ class Network(nn.Module):
             own = [paths[index] for index in call] or [(0,)]
             if self.plain_reason is None:
                 tree = build_tree(own)
-                ids, depths = torch.as_tensor(np.stack([tree.ids, tree.depths]), device=self.device)
+                ids, depths = put(np.stack([tree.ids, tree.depths]), self.device)
                 layout = TreeLayout(tree, self.device)
                 output = self.run(ids[None], layout, position_ids=depths[None], **inputs)
                 found = tree.paths
@@ -142,7 +154,7 @@ class Network(nn.Module):
                 # Padding on the right needs no mask: a causal model never looks at it.
                 width = len(own[0])
                 rows = [path + path[-1:] * (width - len(path)) for path in own]
-                output = self.run(torch.tensor(rows, device=self.device), **inputs)
+                output = self.run(put(rows, self.device), **inputs)
                 found = [row * width + np.arange(len(path)) for row, path in enumerate(own)]
             nodes |= {index: offset + path for index, path in zip(call, found, strict=False)}
             hidden.append(output.last_hidden_state.flatten(0, 1))
@@ -181,23 +193,24 @@ class Network(nn.Module):
         output = self._output_type(last_hidden_state=hidden[None], **outputs)
         ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
         inputs = {"output_router_logits": bool(outputs)} if self.has_router else {}
-        with replaced(vars(self.backbone), "forward", lambda *_, **__: output):
+        stand_in = replaced(vars(self.backbone), "forward", lambda *_, **__: output)
+        with stand_in, self._faster():
             return self.model(input_ids=ids, use_cache=False, **inputs)
 
     def head(self, hidden: Tensor) -> Tensor:
-        """[n, hidden size] -> [n, vocabulary or labels], in fp32."""
+        """[n, hidden size] -> [n, vocabulary or labels], in the precision of its product."""
         logits: Tensor = (
             classifying_layer(self.model)(hidden)
             if self.classifier
             else self._finish(hidden).logits.squeeze(0)
         )
-        return logits.float()
+        return logits
 
     def router_loss(self, states: States) -> Tensor:
         """[paths] The load-balancing loss that the model would report for each path alone."""
         losses = []
         for path in states.nodes:
-            nodes = torch.as_tensor(path, device=self.device)
+            nodes = put(path, self.device)
             logits = tuple(layer[nodes] for layer in states.router_logits)
             losses.append(self._finish(states.hidden[:1].detach(), router_logits=logits).aux_loss)
         return torch.stack(losses)

@@ -11,6 +11,7 @@ from graftwork.errors import ModelError
 from graftwork.model.adapters import needs_own_forward
 from graftwork.model.decoding import PlainDecoder
 from graftwork.model.network import Network
+from graftwork.model.products import Products
 from graftwork.model.sampling import Request, Sampling
 
 # Two branches of one stem, and a second root. The first branch comes first in the row.
@@ -37,6 +38,7 @@ def prepare(model: Any, *, classifier: bool = False, checkpointing: bool = False
         network.plain_reason = "its adapter acts on whole rows"
     else:
         network.plain_reason = _config_reason(network.config) or _probe_reason(network)
+    network.products = Products(model)
     return network
 
 
@@ -69,7 +71,7 @@ def _head_is_exact(network: Network) -> bool:
     ids = torch.tensor(_PATHS[:1], device=network.device)
     hidden = network.run(ids).last_hidden_state[0]
     causal = _agree(network.run(ids[:, :3]).last_hidden_state[0], hidden[:3], 1e-2)
-    ours = network.head(hidden)
+    ours = network.head(hidden).float()
     own = network.model(input_ids=ids, use_cache=False).logits[0].float()
     if own.dim() == 1:  # a sequence classifier: its own forward pass reports one position
         return causal and any(_agree(position, own) for position in ours)

@@ -10,6 +10,7 @@ from graftwork.errors import GraftworkError, TrainingError, describe
 from graftwork.model.decoding import Decoder, PlainDecoder, TreeDecoder
 from graftwork.model.hardware import autocast
 from graftwork.model.network import Network
+from graftwork.model.packing import BUDGET
 from graftwork.model.sampling import Request, Sampling
 from graftwork.model.tree import Path
 from graftwork.records import Turn
@@ -25,14 +26,14 @@ class Sampler:
         *,
         version: int,
         max_rows: int,
-        budget: int,
+        budget: int | None,
         precision: str,
     ) -> None:
         self._version, self._device, self._precision = version, network.device, precision
         self._decoder: Decoder
         if network.decodes_as_tree:
             self._decoder = TreeDecoder(
-                network, sampling, max_rows=max_rows, budget=budget, precision=precision
+                network, sampling, max_rows=max_rows, budget=budget or BUDGET, precision=precision
             )
         else:
             self._decoder = PlainDecoder(network, sampling, max_rows=max_rows)
@@ -67,7 +68,8 @@ class Sampler:
     async def _work(self) -> None:
         try:
             while await self._gather_requests():
-                with torch.no_grad(), autocast(self._device, self._precision):
+                # A graph must not hold on to a cast that autocast is about to free.
+                with torch.no_grad(), autocast(self._device, self._precision, cached=False):
                     finished = self._decoder.step(self._waiting)
                 for request in finished:
                     answer = self._answers.get(request)

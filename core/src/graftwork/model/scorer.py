@@ -11,14 +11,19 @@ from torch.utils.checkpoint import checkpoint
 
 from graftwork.errors import PluginError
 from graftwork.model.hardware import autocast
+from graftwork.model.logits import reduce
 from graftwork.model.network import Network, States
+from graftwork.model.packing import BUDGET, deal, least_budget
 from graftwork.model.processes import Processes
-from graftwork.model.tree import Path, deal
+from graftwork.model.tree import Path
 from graftwork.records import Sequence
 from graftwork.scores import ModelScores, Reading
+from graftwork.transfer import put
 
 CHUNK = 256
-"""The most positions whose logits exist at one time."""
+"""The most positions in one call of a head."""
+KEPT = 2**26
+"""A micro-batch keeps up to this many logits for its backward pass, and makes the others again."""
 
 ROUTER_LOSS = Reading("router_loss", ("policy",))
 FILLER = Sequence((0, 0), (False, True))
@@ -35,7 +40,7 @@ class Scorer(nn.Module):
         *,
         precision: str,
         temperature: float,
-        budget: int,
+        budget: int | None,
         processes: Processes | None = None,
     ) -> None:
         super().__init__()
@@ -43,7 +48,7 @@ class Scorer(nn.Module):
         self._registered = nn.ModuleList(networks.values())
         self.precision = precision
         self.temperature = temperature
-        self.budget = budget
+        self.given_budget, self.budget = budget, budget or BUDGET
         self.processes = processes or Processes()
 
     @property
@@ -71,7 +76,9 @@ class Scorer(nn.Module):
         """This process's micro-batches, within the token budget. Some may be empty."""
         shared = all(network.plain_reason is None for network in self.networks.values())
         paths = [[sequence.ids for sequence in bundle] for bundle in bundles]
-        return deal(paths, self.budget, self.processes.count, shared=shared)[self.processes.rank]
+        is_free = self.given_budget is None and self.device.type == "cpu"
+        budget = least_budget(paths, shared=shared) if is_free else self.budget
+        return deal(paths, budget, self.processes.count, shared=shared)[self.processes.rank]
 
     def forward(
         self,
@@ -101,11 +108,9 @@ class Scorer(nn.Module):
                 if reading.field in _CLASSIFIER_FIELDS:
                     (name,) = reading.models
                     before = reading.field == "values"
-                    nodes = (
-                        _nodes(states[name], places) if before else _nodes(states[name], places, 0)
-                    )
+                    nodes = put(_nodes(states[name], places, back=int(before)), self.device)
                     with torch.set_grad_enabled(reading in differentiable):
-                        outputs = self.networks[name].head(states[name].hidden[nodes])
+                        outputs = self.networks[name].head(states[name].hidden[nodes]).float()
                         # Not a view: changed in place, one would lose FSDP's backward hook.
                         results[reading] = (outputs[:, 0] if before else outputs).clone()
             if rest := [reading for reading in readings if reading not in results]:
@@ -127,7 +132,7 @@ class Scorer(nn.Module):
         columns = np.stack([targets, *(_nodes(states[name], places) for name in names)])
         # The same token after the same prefix is scored once, however many sequences hold it.
         distinct, inverse = np.unique(columns, axis=1, return_inverse=True)
-        ids, *nodes = torch.as_tensor(distinct, device=self.device)
+        ids, *nodes = put(distinct, self.device)
         hidden = [states[name].hidden[own] for name, own in zip(names, nodes, strict=True)]
         pieces = list(zip(*(torch.split(tensor, CHUNK) for tensor in (ids, *hidden)), strict=True))
 
@@ -139,18 +144,16 @@ class Scorer(nn.Module):
             for name, own in zip(names, hidden, strict=True):
                 with torch.set_grad_enabled(any(name in r.models for r in wanted)):
                     logits[name] = self.networks[name].head(own)
-                    if self.temperature != 1:
-                        logits[name] = logits[name] / self.temperature
             with autocast(self.device, "fp32"):
-                return _reduce(logits, ids, readings, wanted)
+                return reduce(logits, ids, self.temperature, readings, wanted)
 
-        # Logits are made again in the backward pass, not kept; except the last, needed at once.
-        chunks = [
-            checkpoint(evaluate, *piece, use_reentrant=False) if wanted else evaluate(*piece)
-            for piece in pieces[:-1]
-        ]
-        chunks.append(evaluate(*pieces[-1]))
-        spread = torch.as_tensor(inverse.reshape(-1), device=self.device)
+        # The last chunk is needed at once. A plugin's function may keep any number of copies.
+        is_plain = all(reading.function is None for reading in wanted)
+        width = sum(self.networks[name].width for name in names)
+        kept = max(KEPT // (CHUNK * width) * is_plain, 1) if wanted else len(pieces)
+        chunks = [checkpoint(evaluate, *piece, use_reentrant=False) for piece in pieces[:-kept]]
+        chunks += [evaluate(*piece) for piece in pieces[-kept:]]
+        spread = put(inverse.reshape(-1), self.device)
         return {
             reading: torch.cat(parts)[spread]
             for reading, parts in zip(readings, zip(*chunks, strict=True), strict=True)
@@ -188,29 +191,3 @@ class Scorer(nn.Module):
 def _nodes(states: States, places: list[np.ndarray], back: int = 1) -> np.ndarray:
     """The nodes `back` tokens before the trained ones. Token t is predicted at t - 1."""
     return np.concatenate([n[own - back] for n, own in zip(states.nodes, places, strict=True)])
-
-
-def _reduce(
-    logits: Mapping[str, Tensor],
-    ids: Tensor,
-    readings: list[Reading],
-    differentiable: Collection[Reading],
-) -> list[Tensor]:
-    """[n, vocabulary] for each model -> [n] for each reading."""
-    with torch.set_grad_enabled(bool(differentiable)):
-        normalised = {name: own.log_softmax(-1) for name, own in logits.items()}
-    results = []
-    for reading in readings:
-        logprobs = normalised[reading.models[0]]
-        with torch.set_grad_enabled(reading in differentiable):
-            if reading.function is not None:
-                result = reading.apply([logits[name] for name in reading.models], ids)
-            elif reading.field == "logprobs":
-                result = logprobs.gather(1, ids[:, None])[:, 0]
-            elif reading.field == "greedy":
-                result = logprobs.gather(1, ids[:, None])[:, 0] == logprobs.amax(-1)
-            else:
-                # A logit of -inf would make its term 0 * -inf.
-                result = -torch.linalg.vecdot(logprobs.exp(), logprobs.clamp(min=-1e4))
-        results.append(result)
-    return results

@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from graftwork.batch import Batch, example_of, select
+from graftwork.batch import Batch, example_of, selector
 from graftwork.errors import PluginError, SplitError, describe
 from graftwork.manager import Provider
 from graftwork.model.network import Network
@@ -123,7 +123,7 @@ class Objective:
         self, batch: Batch, read: Callable[[Reading], Tensor], step: Step, terms: Mapping[str, Term]
     ) -> None:
         """One example's values must not depend on the others, or they would depend on the split."""
-        alone, where = select(batch, [0])
+        alone, where = selector(batch)([0])
 
         def read_alone(reading: Reading) -> Tensor:
             return read(reading)[where["sequence" if reading == ROUTER_LOSS else "token"]]

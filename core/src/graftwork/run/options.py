@@ -230,9 +230,10 @@ class RunOptions:
     """Required. The folder for the trained model, its checkpoints and its metrics."""
     batch_size: int = attrs.field(default=8, validator=ge(1))
     """Rows per optimiser step, over all processes; in an online run, prompts."""
-    microbatch_tokens: int = attrs.field(default=2048, validator=ge(1))
+    microbatch_tokens: int | None = attrs.field(default=None, validator=optional(ge(1)))
     """The most tokens in one forward pass, a shared prefix counted once. It sets the memory used
-    and never changes the result. An example that is longer gets a pass of its own."""
+    and never changes the result. An example that is longer gets a pass of its own. By default 2048;
+    on a CPU 512, or up to 2048 where that keeps long prompts from being computed again."""
     learner: Any = None
     """The plugin that holds and trains the model elsewhere. Its options are `LEARNER.OPTION`."""
     plugins: tuple[Any, ...] = ()

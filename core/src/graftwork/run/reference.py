@@ -16,6 +16,7 @@ from graftwork.records import Sequence
 from graftwork.run.engines.local import Engine
 from graftwork.run.options import ReferenceOptions
 from graftwork.scores import ModelScores, Reading
+from graftwork.transfer import put
 
 REFERENCE_LOGPROBS = Reading("logprobs", ("reference",))
 MOST_REMEMBERED = 100_000_000
@@ -74,7 +75,7 @@ class Memory:
         keys = [self._key(sequence, learn) for sequence in sequences]
         if REFERENCE_LOGPROBS not in results:
             parts = [np.zeros(0, np.float32), *(self._known[key] for key in keys)]
-            results[REFERENCE_LOGPROBS] = torch.as_tensor(np.concatenate(parts), device=device)
+            results[REFERENCE_LOGPROBS] = put(np.concatenate(parts), device)
         elif keys and self._size <= self._limit:
             sizes = [sequence.num_trained for sequence in sequences]
             self._fresh.append((keys, sizes, results[REFERENCE_LOGPROBS]))

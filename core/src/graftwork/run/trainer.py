@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from graftwork.batch import Batch, select
+from graftwork.batch import Batch, selector
 from graftwork.errors import PluginError
 from graftwork.manager import Hooks
 from graftwork.model.scorer import FILLER
@@ -48,7 +48,7 @@ class Trainer:
         if needed and not self._before_step:  # else their plans cannot be known yet
             plans = [self._objective.plan(batch, step) for step in steps]
             needed = {i for plan in plans if OLD_LOGPROBS in plan.readings for i in plan.examples}
-        part, where = select(batch, sorted(needed))
+        part, where = selector(batch)(sorted(needed))
         old = torch.zeros(len(batch.ids), device=batch.ids.device)
         old[where["token"]] = self._scorer.frozen(part.sequences, [LOGPROBS])[LOGPROBS]
         return attrs.evolve(work, old_logprobs=old)
@@ -90,10 +90,35 @@ class Trainer:
                 plan, readings=[r for r in plan.readings if r != REFERENCE_LOGPROBS]
             )
 
+        with self._engine.step():
+            strayed = self._passes(work, plan, step, memory, terms, metrics, learn)
+        if memory is not None:
+            memory.share()
+        for name, differs in strayed:  # read last, so that the device is never kept waiting
+            if differs:
+                raise PluginError(
+                    f'The mask or support of the term "{name}" depends on scores or on the '
+                    "split, so it cannot be counted beforehand.\nMultiply the values by it, or "
+                    "work it out in graftwork_before_step."
+                )
+
+    def _passes(
+        self,
+        work: Work,
+        plan: Plan,
+        step: Step,
+        memory: Memory | None,
+        terms: Means,
+        metrics: Means,
+        learn: bool,
+    ) -> list[tuple[str, Tensor]]:
+        """Never waits for the device. Returns whether each term's mask differed from the plan's."""
+        batch = work.batch
         strayed: list[tuple[str, Tensor]] = []
         parts = self._scorer.split(batch.examples[index].sequences for index in plan.examples)
+        select = selector(batch)
         for number, part in enumerate(parts, 1):
-            micro, where = select(batch, [plan.examples[index] for index in part])
+            micro, where = select([plan.examples[index] for index in part])
             old = None if work.old_logprobs is None else work.old_logprobs[where["token"]]
             with torch.set_grad_enabled(learn), self._engine.microbatch(last=number == len(parts)):
                 results = self._score(micro, plan, old, learn)
@@ -112,16 +137,7 @@ class Trainer:
                 if learn:
                     self._engine.backward(total)
             metrics.take(loss)
-
-        if memory is not None:
-            memory.share()
-        for name, differs in strayed:  # read last, so that the device is never kept waiting
-            if differs:
-                raise PluginError(
-                    f'The mask or support of the term "{name}" depends on scores or on the '
-                    "split, so it cannot be counted beforehand.\nMultiply the values by it, or "
-                    "work it out in graftwork_before_step."
-                )
+        return strayed
 
     def _score(
         self, micro: Batch, plan: Plan, old: Tensor | None, learn: bool

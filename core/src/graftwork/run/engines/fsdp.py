@@ -32,7 +32,7 @@ class Sharded(Engine):
             twins,
             precision=scorer.precision,
             temperature=scorer.temperature,
-            budget=scorer.budget,
+            budget=scorer.given_budget,
             processes=processes,
         )
         mesh = init_device_mesh(device.type, (processes.count,))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -37,6 +37,19 @@ class Engine:
     def adopt(self, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
         self._optimizer, self._max_norm = optimizer, max_norm or torch.inf
         optimizer.zero_grad()  # a model passed in may come with gradients
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Surrounds the passes between two updates."""
+        with ExitStack() as stack:
+            for network in self.scorer.networks.values():
+                # The backward pass needs rounded weights anyway, unless the run is saving memory.
+                keeps = network.is_trained and not (network.checkpointing or self.is_sharded)
+                if network.products is not None:
+                    stack.enter_context(
+                        network.products.step(keeps=keeps, adds=type(self) is Engine)
+                    )
+            yield
 
     def microbatch(self, *, last: bool) -> AbstractContextManager[Any]:
         """Surrounds one forward and backward pass."""

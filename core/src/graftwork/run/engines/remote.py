@@ -49,7 +49,8 @@ class _Absent(Network):
 
     def __init__(self, config: Any, size: int, *, trained: bool) -> None:
         nn.Module.__init__(self)
-        self.model, self.classifier, self._config = None, False, config
+        self.model, self.products, self._config = None, None, config
+        self.classifier = self.checkpointing = False
         self.width = self.embeddings = size
         self.token = nn.Parameter(torch.zeros(1), requires_grad=trained)
         """Gives the optimiser something to set a learning rate for."""

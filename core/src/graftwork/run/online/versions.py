@@ -84,7 +84,9 @@ class Publisher:
             def score(precision: str) -> torch.Tensor:
                 with torch.no_grad(), autocast(scorer.device, precision):
                     states = policy.states([ids], scorer.budget)
-                    logits = policy.head(states.hidden[states.nodes[0][np.array(lengths) - 1]])
+                    logits = policy.head(
+                        states.hidden[states.nodes[0][np.array(lengths) - 1]]
+                    ).float()
                 return (logits / scorer.temperature).log_softmax(-1).cpu()
 
             def write() -> None:

@@ -1,0 +1,91 @@
+"""Reduces a chunk of logits to what a loss reads."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graftwork.scores import Reading
+
+SLAB = 2**18
+"""On a CPU, this many logits are normalised at a time, so that they stay in its cache."""
+
+
+def reduce(
+    logits: Mapping[str, Tensor],
+    ids: Tensor,
+    temperature: float,
+    readings: list[Reading],
+    differentiable: Collection[Reading],
+) -> list[Tensor]:
+    """[n, vocabulary] for each model, as its head gives them -> [n] for each reading."""
+    results = {}
+    for name, own in logits.items():
+        plain = [r for r in readings if r.function is None and r.models == (name,)]
+        if fields := tuple(reading.field for reading in plain):
+            with torch.set_grad_enabled(any(reading in differentiable for reading in plain)):
+                found = _Summary.apply(own, ids, temperature, fields)  # type: ignore[no-untyped-call]
+            for reading, values in zip(plain, found, strict=True):
+                results[reading] = values if reading in differentiable else values.detach()
+    for reading in readings:
+        if reading.function is not None:
+            with torch.set_grad_enabled(reading in differentiable):
+                given = [_scaled(logits[name], temperature) for name in reading.models]
+                results[reading] = reading.apply(given, ids)
+    return [results[reading] for reading in readings]
+
+
+def _scaled(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature
+
+
+def _slabs(logits: Tensor) -> Iterator[slice]:
+    rows = max(SLAB // logits.shape[1] if logits.is_cpu else len(logits), 2)
+    return (slice(start, start + rows) for start in range(0, max(len(logits), 1), rows))
+
+
+def _entropy(logprobs: Tensor, shares: Tensor) -> Tensor:
+    # A logit of -inf would make its term 0 * -inf.
+    entropy: Tensor = -torch.linalg.vecdot(shares, logprobs.clamp(min=-1e4))
+    return entropy
+
+
+class _Summary(torch.autograd.Function):
+    """Autograd would keep, and pass through memory, several fp32 tensors of the logits' size."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, ids: Tensor, temperature: float, fields: tuple[str, ...]
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(logits, ids)
+        ctx.set_materialize_grads(False)
+        ctx.temperature, ctx.fields = temperature, fields
+        parts: dict[str, list[Tensor]] = {"logprobs": [], "greedy": [], "entropy": []}
+        for rows in _slabs(logits):
+            logprobs = _scaled(logits[rows], temperature).log_softmax(-1)
+            parts["logprobs"].append(chosen := logprobs.gather(1, ids[rows, None])[:, 0])
+            if "greedy" in fields:
+                parts["greedy"].append(chosen == logprobs.amax(-1))
+            if "entropy" in fields:
+                parts["entropy"].append(_entropy(logprobs, logprobs.exp()))
+        return tuple(torch.cat(parts[field]) for field in fields)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        """d log p[id] / dz = onehot(id) - p, and d entropy / dz = -p (log p + entropy)."""
+        (logits, ids), given = ctx.saved_tensors, dict(zip(ctx.fields, gradients, strict=True))
+        of_logprobs, of_entropy = given.get("logprobs"), given.get("entropy")
+        if of_logprobs is None:
+            of_logprobs = logits.new_zeros(len(ids), dtype=torch.float32)
+        result = torch.empty_like(logits)
+        for rows in _slabs(logits):
+            scaled = _scaled(logits[rows], ctx.temperature)
+            shares = scaled.softmax(-1)
+            factor = chosen = of_logprobs[rows, None] / ctx.temperature
+            if of_entropy is not None:
+                logprobs = scaled.log_softmax(-1).clamp_(min=-1e4)
+                centred = logprobs + _entropy(logprobs, shares)[:, None]
+                factor = chosen + centred * (of_entropy[rows, None] / ctx.temperature)
+            result[rows] = shares.mul_(-factor).scatter_add_(1, ids[rows, None], chosen)
+        return result, None, None, None

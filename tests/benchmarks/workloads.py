@@ -1,0 +1,84 @@
+"""What the speed benchmark trains on and samples from. Both libraries get the same."""
+
+import json
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GENERATIONS = 8
+
+
+@dataclass(frozen=True)
+class Work:
+    title: str
+    algorithm: str
+    batch: int
+    """Rows a step; where it samples, prompts."""
+    completion: int = 0
+    prompt: int = 0
+    """Worked examples are put before the question, up to this many tokens."""
+    lora: bool = False
+
+    @property
+    def sequences(self):
+        return self.batch * (GENERATIONS if self.completion else 1)
+
+
+WORKS = {
+    "sft": Work("SFT, 8 rows", "sft", 8),
+    "lora": Work("SFT with LoRA, 8 rows", "sft", 8, lora=True),
+    "dpo": Work("DPO, 4 pairs", "dpo", 4),
+    "grpo": Work("GRPO, 2 prompts x 8 x 128 tokens", "grpo", 2, completion=128),
+    "long": Work("GRPO, a 512-token prompt x 8 x 32 tokens", "grpo", 1, completion=32, prompt=512),
+    "sample16": Work("Sampling, 16 rows x 128 tokens", "sample", 2, completion=128),
+    "sample64": Work("Sampling, 64 rows x 128 tokens", "sample", 8, completion=128),
+}
+LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+
+
+def problems(folder):
+    if folder:
+        text = Path(folder, "train.jsonl").read_text(encoding="utf-8")
+        return [json.loads(line) for line in text.splitlines()]
+    import datasets
+
+    return list(datasets.load_dataset("openai/gsm8k", "main", split="train"))
+
+
+def rows(work, folder, tokenizer, count):
+    found = problems(folder)
+    if work.prompt:
+        found = iter(found)
+        return [{"prompt": _few_shot(found, tokenizer, work.prompt)} for _ in range(count)]
+    made = []
+    for problem, following in zip(found[:count], found[1:], strict=False):
+        row = {"prompt": _said("user", problem["question"])}
+        answer = _said("assistant", problem["answer"])
+        if work.algorithm == "sft":
+            row["completion"] = answer
+        elif work.algorithm == "dpo":
+            row |= {"chosen": answer, "rejected": _said("assistant", following["answer"])}
+        made.append(row)
+    return made
+
+
+def prompt_ids(tokenizer, prompt):
+    return tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+
+
+def variety(completions, **_):
+    """A reward that differs within every group, so that Graftwork skips no rollout."""
+    texts = [completion[-1]["content"] for completion in completions]
+    return [len(set(text.split())) + len(text) / 1000 for text in texts]
+
+
+def _said(role, text):
+    return [{"role": role, "content": text}]
+
+
+def _few_shot(found, tokenizer, length):
+    *examples, last = islice(found, length // 40)
+    text = "".join(f"{own['question']}\n{own['answer']}\n\n" for own in examples)
+    room = length - len(prompt_ids(tokenizer, _said("user", "")))
+    return _said("user", tokenizer.decode(tokenizer.encode(text + last["question"])[-room:]))
