@@ -194,8 +194,8 @@ def manual(session: nox.Session) -> None:
 
 @nox.session
 def benchmark(session: nox.Session) -> None:
-    """`-- speed FOLDER` beside TRL, `-- data` or `-- overlap`: see docs/performance.md."""
-    if not session.posargs:
-        session.error("Name a benchmark: nox -s benchmark -- speed FOLDER, data or overlap")
+    """Speed beside TRL; or `-- growth`, `-- data` or `-- overlap`. See docs/performance.md."""
+    given = session.posargs
+    name, *rest = given if given[:1] in (["growth"], ["data"], ["overlap"]) else ["speed", *given]
     install(session, TRL)
-    session.run("python", f"tests/benchmarks/{session.posargs[0]}.py", *session.posargs[1:])
+    session.run("python", f"tests/benchmarks/{name}.py", *rest)

@@ -113,7 +113,9 @@ class Largest(TorchDispatchMode):
         return result
 
 
-def test_logits_for_a_whole_batch_never_exist_and_are_not_kept_for_backward(train):
+@pytest.mark.parametrize("chunks", [1, 3])
+def test_logits_for_a_whole_batch_never_exist_and_few_are_kept(train, monkeypatch, chunks):
+    monkeypatch.setattr(scorer, "KEPT", chunks * scorer.CHUNK * tiny.VOCABULARY * 2)
     rows = [
         {"prompt_ids": [9], "chosen_ids": [10 + i] * 120, "rejected_ids": [40 + i] * 120}
         for i in range(8)
@@ -126,9 +128,9 @@ def test_logits_for_a_whole_batch_never_exist_and_are_not_kept_for_backward(trai
         return tensor
 
     with Largest() as largest, torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t):
-        train("dpo", rows, eval_dataset=rows)
+        train("dpo", rows, eval_dataset=rows, microbatch_tokens=2048)
     assert 0 < largest.rows <= scorer.CHUNK < 8 * 240 / 4
-    assert 0 < sum(kept) <= 3 * scorer.CHUNK
+    assert chunks - 1 < sum(kept) / scorer.CHUNK <= chunks
 
 
 def test_a_score_does_not_depend_on_its_neighbours_or_on_eos_inside_the_text(train):

@@ -10,7 +10,7 @@ import torch
 from scripted import Watcher, varied
 
 import graftwork as gw
-from graftwork.model import blocks, scorer
+from graftwork.model import bags, blocks, cache, onednn, scorer
 from graftwork.model.probe import prepare
 
 WINDOW = {"sliding_window": 4}
@@ -135,6 +135,8 @@ def test_loss_and_gradient_equal_the_plain_forward(name, small, gradient, monkey
     if small:
         monkeypatch.setattr(blocks, "BLOCK", 3)
         monkeypatch.setattr(scorer, "CHUNK", 5)
+        monkeypatch.setattr(scorer, "KEPT", 0)
+        monkeypatch.setattr(onednn, "LEAST", 0)
     options = {"gradient_checkpointing": True, "microbatch_tokens": 30} if small else {}
     line, ours = gradient("sft", DATASET, model, output_dir=tmp_path / "out", **options)
     tiny.close(line["loss"], loss)
@@ -143,8 +145,16 @@ def test_loss_and_gradient_equal_the_plain_forward(name, small, gradient, monkey
     assert any("plain rows" in notice for notice in notices) == (name in PLAIN)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_the_sampler_reports_the_plain_forward(name, train):
+@pytest.mark.parametrize(
+    ("name", "on_cpu"), [*((name, True) for name in FAMILIES), *((name, False) for name in TREE)]
+)
+def test_the_sampler_reports_the_plain_forward(name, on_cpu, train, monkeypatch):
+    if on_cpu:
+        monkeypatch.setattr(onednn, "LEAST", 0)
+        for module in (bags, cache):
+            monkeypatch.setattr(module, "PAGE", 4)
+    else:
+        monkeypatch.setattr(cache, "uses_bags", lambda device: False)
     model, watcher = make(name), Watcher()
     before = copy.deepcopy(model)
     # With longrope, a row's early tokens change once it passes the switch: keep to either side.
@@ -213,7 +223,8 @@ def test_the_router_loss_is_the_models_own(name, budget, gradient):
     tiny.close(ours, tiny.backward(plain, loss))
 
 
-def test_the_model_is_left_as_an_ordinary_model(train):
+def test_the_model_is_left_as_an_ordinary_model(train, monkeypatch):
+    monkeypatch.setattr(onednn, "LEAST", 0)
     model = tiny.model()
     before = {name: set(vars(module)) for name, module in model.named_modules()}
     train("sft", DATASET, model=model, gradient_checkpointing=True)

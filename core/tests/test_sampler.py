@@ -52,6 +52,26 @@ def test_tokens_and_logprobs_follow_the_distribution_sampled_from(settings, expe
         assert math.exp(request.logprobs[0]) == pytest.approx(expected[request.ids[0]])
 
 
+@pytest.mark.parametrize("top_p", [0.1, 0.9, 0.999])
+@pytest.mark.parametrize("spread", [0.5, 6])
+def test_top_p_keeps_what_a_full_sort_does(top_p, spread):
+    logits = spread * torch.randn(5, 5000, generator=torch.manual_seed(0))
+    kept = transformers.TopPLogitsWarper(top_p)(None, logits.double())
+    ours = Sampling(stop_ids=frozenset(), top_p=top_p).probabilities(logits)
+    assert (ours - kept.softmax(-1)).abs().sum(-1).max() < 1e-3
+
+
+@pytest.mark.parametrize("width", [127, 128, 1000])
+def test_a_draw_is_the_token_whose_share_of_the_unit_line_holds_it(width):
+    logits = 3 * torch.randn(width, generator=torch.manual_seed(0))
+    logits[::3] = logits[-1] = -math.inf
+    requests = [Request((1,), 1, np.random.default_rng(seed)) for seed in range(500)]
+    Sampling(stop_ids=frozenset()).extend(requests, logits.expand(500, width))
+    draws = [1 - np.random.default_rng(seed).random() for seed in range(500)]
+    expected = np.searchsorted(logits.double().softmax(-1).cumsum(-1).numpy(), draws)
+    assert [request.ids[0] for request in requests] == list(expected)
+
+
 def test_the_loss_scores_at_the_sampling_temperature(rollouts):
     batch, logprobs, old = rollouts(temperature=0.5).calls[-1]
     tiny.close(logprobs, batch.extras["sampler_logprobs"].cpu())
@@ -179,7 +199,7 @@ def test_a_prompt_is_prefilled_once_and_a_free_slot_is_filled_at_once():
         return await asyncio.gather(*calls)
 
     assert [len(turn.sampled_ids) for turn in asyncio.run(main())] == [2, 5, 5, 3]
-    assert sizes == [10, 3, 2, 10, 3, 3]
+    assert sizes == [10, 3, 2, 1, 3, 3]
 
 
 def test_a_cancelled_call_frees_its_row():

@@ -2,8 +2,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graftwork.model import attention
-from graftwork.model.tree import build_tree, pack
+from graftwork.model import blocks
+from graftwork.model.attention import Kernel
+from graftwork.model.packing import least_budget, pack
+from graftwork.model.tree import build_tree
 
 paths = st.lists(
     st.lists(st.integers(0, 2), min_size=1, max_size=8).map(tuple), min_size=1, max_size=8
@@ -27,7 +29,7 @@ def test_each_distinct_prefix_is_one_node_that_sees_exactly_its_ancestors(paths)
 
 
 @given(st.lists(paths, min_size=1, max_size=6), st.integers(1, 40), st.booleans())
-def test_packing_keeps_order_stays_in_budget_and_wastes_no_run(bundles, budget, shared):
+def test_packing_keeps_order_stays_in_budget_and_cuts_only_what_does_not_fit(bundles, budget, shared):
     def size(run):
         own = [path for index in run for path in bundles[index]]
         return len(prefixes(own)) if shared else sum(map(len, own))
@@ -35,16 +37,30 @@ def test_packing_keeps_order_stays_in_budget_and_wastes_no_run(bundles, budget, 
     runs = pack(bundles, budget, shared=shared)
     assert [index for run in runs for index in run] == list(range(len(bundles)))
     assert all(size(run) <= budget or len(run) == 1 for run in runs)
-    assert all(size([*run, run[-1] + 1]) > budget for run in runs[:-1])
+    assert all(size(range(run[0], len(bundles))) > budget for run in runs[:-1])
 
 
-@given(paths, st.sampled_from([1, 4, 256]), st.sampled_from([None, 1, 3]))
+def groups(prompt, answer, count=2, size=8):
+    return [[(*[g] * prompt, *[100 + n] * answer)] for g in range(count) for n in range(size)]
+
+
+def test_a_cut_falls_between_groups_even_if_more_would_fit():
+    assert pack(groups(100, 10), 300, shared=True) == [list(range(8)), list(range(8, 16))]
+
+
+def test_a_cpu_takes_a_larger_budget_only_for_a_prompt_that_it_would_repeat():
+    assert least_budget(groups(10, 128), shared=True) == 512
+    assert least_budget(groups(512, 32), shared=True) == 768
+    assert least_budget(groups(512, 32), shared=False) == 512
+
+
+@given(paths, st.sampled_from([1, 2, 4, 256]), st.sampled_from([None, 1, 3]))
 def test_attention_by_blocks_equals_attention_on_each_path(monkeypatch, paths, block, window):
-    monkeypatch.setattr(attention, "BLOCK", block)
+    monkeypatch.setattr(blocks, "BLOCK", block)
     tree = build_tree(paths)
     query, key, value = torch.randn(3, 1, 2, len(tree.ids), 4, generator=torch.manual_seed(0))
-    layout = attention.TreeLayout(tree, torch.device("cpu"))
-    ours = layout.attend(query, key, value, attention.Kernel(0.5, window, None, None))
+    layout = blocks.TreeLayout(tree, torch.device("cpu"))
+    ours = layout.attend(query, key, value, Kernel(0.5, window, None, None))
     for nodes in tree.paths:
         for depth, node in enumerate(nodes):
             seen = nodes[: depth + 1][-(window or 99) :]
@@ -64,5 +80,5 @@ def test_attention_costs_what_the_tree_does_and_not_the_square_of_the_row():
             return query
 
     states = torch.zeros(1, 1, len(tree.ids), 1)
-    attention.TreeLayout(tree, torch.device("cpu")).attend(states, states, states, Counting())
+    blocks.TreeLayout(tree, torch.device("cpu")).attend(states, states, states, Counting())
     assert sum(pairs) < 2 * (tree.depths + 1).sum() < len(tree.ids) ** 2 / 10

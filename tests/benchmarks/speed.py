@@ -50,11 +50,11 @@ def rate(runs):
 def search(job):
     """Double the micro-batch while that helps, and then try the other ways with the best."""
     work, rates = WORKS[job["work"]], {}
-    sequences = work.sequences * job["scale"]
+    sequences, is_cpu = work.sequences * job["scale"], job["device"] == "cpu"
 
     def attempt(settings):
         try:  # a step of GRPO is long enough on a CPU for its warming up not to matter
-            steps = 1 if work.algorithm == "grpo" and job["device"] == "cpu" else 2
+            steps = 1 if work.algorithm == "grpo" and is_cpu else 2
             rates[json.dumps(settings)] = rate([measure(job, "theirs", settings, steps)])
         except TrialError as error:
             print(f"{job['work']}, theirs {settings} fails: {error}", file=sys.stderr, flush=True)
@@ -70,14 +70,17 @@ def search(job):
         return best()
     for micro in (2**power for power in range(10) if sequences % 2**power == 0):
         attempt({"micro": micro})
-        if best()["micro"] < micro / (1 if job["device"] == "cpu" else 2):
+        if best()["micro"] < micro / (1 if is_cpu else 2):
             break
     if work.algorithm == "sft":
         attempt({"micro": min(best()["micro"] * 2, sequences), "padding_free": True})
-        for length in (512, 1024) if job["device"] == "cpu" else (1024, 4096):
+        for length in (512, 1024) if is_cpu else (1024, 4096):
             attempt({"micro": 1, "packing": True, "max_length": length})
     if work.algorithm == "grpo":
-        attempt(best() | {"use_transformers_continuous_batching": True})
+        # Left to itself on a CPU, it fails to size its cache.
+        sizes = {"num_blocks": 64, "max_batch_tokens": 512, "auto_switch_to_flash": False}
+        batching = {"transformers_continuous_batching_config": sizes} if is_cpu else {}
+        attempt(best() | {"use_transformers_continuous_batching": True} | batching)
     return best()
 
 

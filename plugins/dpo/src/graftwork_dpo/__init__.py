@@ -93,6 +93,8 @@ def graftwork_loss(
 
     chosen, rejected = (options.beta * pairs.log_ratios).unbind(1)
     logprobs = sum_answers(batch, policy.logprobs)  # [E, 2]
+    # Indexing by the mask would make the host wait for a GPU, to learn the size.
+    of_chosen = (~is_chosen).int().argsort()[: sum(s.num_trained for s in batch.sequences[::2])]
     return gw.Loss(
         terms,
         metrics={
@@ -102,7 +104,7 @@ def graftwork_loss(
             "rewards/accuracies": chosen > rejected,
             "logps/chosen": logprobs[:, 0],
             "logps/rejected": logprobs[:, 1],
-            "mean_token_accuracy": policy.greedy[is_chosen],
+            "mean_token_accuracy": policy.greedy[of_chosen],
             "entropy": policy.entropy,
         },
     )
