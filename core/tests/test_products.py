@@ -1,0 +1,105 @@
+"""The hand-written backward passes give what autograd does."""
+
+import copy
+
+import peft
+import pytest
+import tiny
+import torch
+from scripted import Watcher, varied
+
+from graftwork.model import hardware, logits, onednn, products
+from graftwork.scores import Reading
+
+ROWS = [([9, 10, 11], [20 + i] * (1 + 3 * i)) for i in range(4)]
+DATASET = [tiny.row(*row) for row in ROWS]
+MODELS = {
+    "tied": lambda: tiny.model(tie_word_embeddings=True),
+    "biases": lambda: tiny.model(tie_word_embeddings=False, attention_bias=True, mlp_bias=True),
+    "lora": lambda: peft.get_peft_model(
+        tiny.model(), peft.LoraConfig(init_lora_weights=False, target_modules="all-linear")
+    ).eval(),
+}
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    """Every layer counts as large. Gives the number of products made here."""
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    monkeypatch.setattr(onednn, "LEAST", 0)
+    monkeypatch.setattr(products, "SLAB", 100)
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
+    made, linear = [], products._linear
+    monkeypatch.setattr(products, "_linear", lambda *args: made.append(1) or linear(*args))
+    return made
+
+
+def plain_gradient(model):
+    return tiny.backward(model, -torch.cat([tiny.logprobs(model, *row) for row in ROWS]).mean())
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03)])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_gradient_is_autograds(gradient, calls, name, precision, tolerance, checkpointing):
+    model = MODELS[name]()
+    expected = plain_gradient(copy.deepcopy(model))
+    options = {"precision": precision, "gradient_checkpointing": checkpointing}
+    _, ours = gradient("sft", DATASET, model, microbatch_tokens=12, **options)
+    assert calls
+    assert (ours - expected).norm() < tolerance * expected.norm()
+
+
+def test_each_step_has_the_weights_of_the_last(train, monkeypatch):
+    def losses():
+        run = train("sft", DATASET, precision="bf16", max_steps=4, learning_rate=0.01)
+        return [line["loss"] for line in run.metrics]
+
+    ours = losses()
+    monkeypatch.setattr(onednn, "LEAST", 2**60)
+    assert ours == pytest.approx(losses(), rel=0.01)
+    assert ours[-1] < 0.8 * ours[0]
+
+
+def test_a_hook_on_a_weights_gradient_still_acts(gradient):
+    model = tiny.model()
+    hooked = [model.model.layers[0].mlp.up_proj.weight, model.get_input_embeddings().weight]
+    before = [weight.clone() for weight in hooked]
+    for weight in hooked:
+        weight.register_hook(torch.zeros_like)
+    _, change = gradient("sft", DATASET, model)
+    assert change.any()
+    assert all(map(torch.equal, hooked, before))
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_reference_rounds_exactly_as_the_policy_does(train, precision, adapter):
+    rows = [{"prompt": "q", "chosen": "yes" * n, "rejected": "no"} for n in (1, 5)]
+    (line,) = train("dpo", rows, precision=precision, use_peft=adapter).metrics
+    assert line["rewards/chosen"] == line["rewards/rejected"] == 0 < line["grad_norm"]
+
+
+def test_packed_weights_in_bf16_are_those_of_the_last_update(train):
+    watcher = Watcher()
+    options = {"max_steps": 2, "learning_rate": 0.05, "max_completion_length": 6}
+    options |= {"reward_funcs": varied, "precision": "bf16", "plugins": [watcher]}
+    train("grpo", [{"prompt": "q"}], **options)
+    batch, logprobs, _ = watcher.calls[-1]
+    tiny.close(logprobs, batch.extras["sampler_logprobs"], 0.1)
+
+
+@pytest.mark.parametrize("fields", [["logprobs"], ["entropy"], ["entropy", "logprobs"]])
+@pytest.mark.parametrize("temperature", [1, 0.6])
+def test_logprobs_and_entropy_have_autograds_gradient(monkeypatch, fields, temperature):
+    monkeypatch.setattr(logits, "SLAB", 100)
+    given = torch.randn(7, 30, generator=torch.manual_seed(0))
+    given[:, -1] = -torch.inf
+    ids, weights = torch.arange(7), torch.randn(len(fields), 7)
+    given.requires_grad_()
+    plain = torch.distributions.Categorical(logits=given[:, :-1] / temperature)
+    expected = [plain.log_prob(ids) if f == "logprobs" else plain.entropy() for f in fields]
+    readings = [Reading(field, ("policy",)) for field in fields]
+    ours = logits.reduce({"policy": given}, ids, temperature, readings, readings)
+    tiny.close(torch.stack(ours), torch.stack(expected))
+    tiny.close(*(torch.autograd.grad(own, given, list(weights))[0] for own in (ours, expected)))
