@@ -46,4 +46,8 @@ def test_other_rewards_than_0_and_1_get_students_interval_of_the_tasks_means():
     half = 2.7764 * (2.5 / 5) ** 0.5
     found = reward_interval([[n - 1, n + 1] for n in range(1, 6)])
     assert found == pytest.approx((3 - half, 3 + half), abs=1e-3)
-    assert reward_interval([[0.5, 0.7]]) is None
+
+
+@pytest.mark.parametrize("by_task", [[[0.5, 0.7]], [[2, 2]] * 3, [[0.1, 0.2], [0.15], [0.3, 0]]])
+def test_tasks_that_all_agree_give_no_interval_instead_of_one_without_width(by_task):
+    assert reward_interval(by_task) is None

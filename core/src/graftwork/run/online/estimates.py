@@ -1,8 +1,8 @@
 """pass@k, and 95% confidence intervals whose unit is the task: its samples are not independent."""
 
 from collections.abc import Sequence
-from math import comb, pi, sqrt, tan
-from statistics import NormalDist
+from math import comb, isclose, pi, sqrt, tan
+from statistics import NormalDist, fmean
 
 import numpy as np
 
@@ -37,12 +37,13 @@ def wilson(mean: float, tasks: int) -> tuple[float, float]:
 
 def reward_interval(by_task: Sequence[Sequence[float]]) -> tuple[float, float] | None:
     """For the mean of all rewards: Wilson's if they are 0 or 1, and else Student's, with errors
-    clustered by task. One task alone gives none of the latter."""
+    clustered by task. Tasks that all have one mean give none of the latter: it would have no
+    width, however few they are."""
     count, total = len(by_task), sum(map(len, by_task))
     mean = sum(map(sum, by_task)) / total
     if all(reward in (0, 1) for own in by_task for reward in own):
         return wilson(mean, count)
-    if count < 2:
+    if all(isclose(fmean(own), mean, abs_tol=1e-12) for own in by_task):
         return None
     residuals = np.array([sum(own) - len(own) * mean for own in by_task])
     half = _student(count - 1) * sqrt(count / (count - 1) * residuals @ residuals) / total
