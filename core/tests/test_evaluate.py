@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -183,7 +184,10 @@ def test_a_reference_that_has_changed_or_gone_is_an_error(train, model_folder, t
         evaluate("dpo", PAIRS, model=run)
 
 
-def test_checkpoints_generate_from_the_runs_prompts_on_one_event_loop(train, tmp_path):
+@pytest.mark.parametrize("adapter", [{}, {"use_peft": True}])
+def test_checkpoints_generate_from_the_runs_prompts_on_one_event_loop(
+    train, model_folder, tmp_path, adapter
+):
     loops, watcher = [], Watcher()
 
     async def looped(completion_ids):
@@ -191,6 +195,7 @@ def test_checkpoints_generate_from_the_runs_prompts_on_one_event_loop(train, tmp
         return varied(completion_ids)
 
     own = {"system_prompt": "go", "learning_rate": 0.05, "max_steps": 3, "save_steps": 1}
+    own |= adapter and {**adapter, "model": model_folder, "lora_target_modules": "all-linear"}
     judged = {"metric_for_best_model": "loss", "greater_is_better": True, "eval_steps": 1}
     options = {"reward_funcs": looped, **SHORT}
     run = train(
@@ -209,7 +214,7 @@ def test_checkpoints_generate_from_the_runs_prompts_on_one_event_loop(train, tmp
     assert watcher.groups[0].task.row.columns["prompt"] == "q0"
 
 
-def test_an_unfinished_run_is_evaluated_up_to_its_last_checkpoint(train, tmp_path):
+def test_an_unfinished_run_is_evaluated_up_to_its_last_checkpoint(train, tmp_path, capsys):
     def fail(event):
         if event.step == 2:
             raise ValueError
@@ -218,6 +223,8 @@ def test_an_unfinished_run_is_evaluated_up_to_its_last_checkpoint(train, tmp_pat
         train("sft", PAIRS, max_steps=5, save_steps=1, callbacks=[fail], output_dir=tmp_path / "o")
     found = evaluate("sft", PAIRS, model=tmp_path / "o", checkpoints=True)
     assert ([*found.checkpoints], found) == ([1, 2], found.checkpoints[2])
+    told = f"loss {found.checkpoints[1]['eval_loss']:.4g}"
+    assert re.search(rf"of step 1\.\n  {told}.*\n.*of step 2", capsys.readouterr().err)
     with pytest.raises(gw.OptionError, match="needs the folder of one run"):
         evaluate("sft", PAIRS, model=tmp_path / "o/checkpoint-1", checkpoints=True)
 
@@ -258,7 +265,28 @@ def test_the_help_lists_only_what_evaluating_takes(capsys):
 
 
 def test_what_a_reward_names_is_text_in_the_table():
-    assert "\x1b" not in str(gw.Evaluation({"eval_rewards/\x1b[2J/mean": 1.0}))
+    assert str(gw.Evaluation({"eval_rewards/\x1b[2J\n/mean": 1})) == r"rewards/\x1b[2J\n/mean  1"
+
+
+def test_a_table_of_checkpoints_has_only_the_mishaps_that_happened():
+    line = {"eval_reward": 0, "eval_groups/failed": 0, "eval_completions/clipped_ratio": 0}
+    found = gw.Evaluation(line)
+    found.checkpoints = {1: line | {"eval_groups/failed": 2}, 2: line}
+    expected = [["step", "reward", "groups/failed"], ["1", "0", "2"], ["2", "0", "0"]]
+    assert [row.split() for row in str(found).splitlines()] == expected
+
+
+def test_generating_shows_each_task_that_ends_within_a_lot(monkeypatch, capsys):
+    monkeypatch.setattr("graftwork.run.online.examiner.LOG_EVERY", 0)
+    rows, options = [script(1)] * 5, {"rollout": Scripted(), "num_generations": 128}
+    evaluate(None, rows, **options)
+    said = capsys.readouterr().err
+    assert re.findall(r"task (\d)/5", said) == list("1234")
+    assert re.search(r"task 1/5\n.*task 2/5  0:00:\d\d left", said)  # once a lot has set the pace
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    evaluate(None, rows, **options)
+    assert re.search(r"━.* held-out task 5/5", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from graftwork.run.online.inline import event_loop
 from graftwork.run.recipe import Recipe, option_layers, resolve
 from graftwork.run.storage.completions import completions_file
 from graftwork.run.storage.earlier import Earlier
-from graftwork.run.summary import Evaluation
+from graftwork.run.summary import Evaluation, headline
 from graftwork.run.values import build
 from graftwork.terminal import say
 
@@ -120,4 +120,6 @@ def _measure_all(
                 say(f"Evaluating {model}, of step {step}.")
                 gc.collect()  # the models of one checkpoint, before the next loads its own
             found[step] = measure(run, model, earlier, runner, partial(keep, step, run.pass_mark))
+            if step is not None:  # the table may be hours away, or never come
+                say(f"  {headline(found[step])}")
         return found

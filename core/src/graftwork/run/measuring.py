@@ -49,7 +49,7 @@ def measure(
         for plugin in run.recipe.plugins:
             plugin.state = {}
         run.set_up(engine.scorer.score, stack)
-        examiner = examiner and attrs.evolve(examiner, keep=keep)
+        examiner = examiner and attrs.evolve(examiner, keep=keep, draws_bar=True)
         metrics = Evaluator(loss, examiner, run.recipe.plugins, run.processes)(0, 1)
         engine.release()
         return metrics

@@ -19,7 +19,7 @@ Show = Callable[[int, str], None]
 
 
 @contextmanager
-def _bar(done: int, total: int | None, text: str) -> Iterator[Show | None]:
+def bar(done: int, total: int | None, text: str) -> Iterator[Show | None]:
     """Gives what redraws it, if it can be drawn here. Without a total, it is gone afterwards."""
     console = Console(stderr=True)
     if notebook.is_watching():
@@ -46,16 +46,16 @@ def _bar(done: int, total: int | None, text: str) -> Iterator[Show | None]:
             disable=not is_heard(),
             redirect_stdout=False,
             refresh_per_second=2,
-        ) as bar:
-            task = bar.add_task(harmless(text), total=total, completed=done)
-            yield lambda now, words: bar.update(task, completed=now, description=harmless(words))
+        ) as live:
+            task = live.add_task(harmless(text), total=total, completed=done)
+            yield lambda now, words: live.update(task, completed=now, description=harmless(words))
     else:
         yield None
 
 
 def counted(items: Iterable[T], label: str) -> Iterator[T]:
     """Pass items through, showing how many have gone by."""
-    with _bar(0, None, label) as show:
+    with bar(0, None, label) as show:
         for count, item in enumerate(items, 1):
             if show and count % 200 == 0:
                 show(count, f"{label}: {count:,} rows")
@@ -83,5 +83,5 @@ def progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, float]], 
             shown = now
             say(f"{text}  {left} left")
 
-    with _bar(done, total, f"step {done}/{total}") as show:
+    with bar(done, total, f"step {done}/{total}") as show:
         yield advance

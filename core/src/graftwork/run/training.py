@@ -236,7 +236,7 @@ class Training:
         if supply is not None:
             desk = supply.desk
             examiner = make_examiner(
-                run, lambda t, s, v: desk.inline.explore(t, s, v, desk.lineage)
+                run, lambda t, s, v, tell: desk.inline.explore(t, s, v, desk.lineage, tell)
             )
         elif self._samplers is not None:
             runner = stack.enter_context(event_loop())

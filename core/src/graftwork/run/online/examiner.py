@@ -2,9 +2,13 @@
 keeps, and the metrics of them all."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from functools import partial
 from math import ceil
 from statistics import fmean
+from typing import Protocol
 
 import attrs
 
@@ -14,16 +18,20 @@ from graftwork.errors import OptionError, TrainingError, suggest
 from graftwork.records import Group, Rollout, Step, Task
 from graftwork.run.metrics import Means
 from graftwork.run.online.estimates import pass_at, reward_interval, usual_ks, wilson
-from graftwork.run.online.explorer import groups_of
+from graftwork.run.online.explorer import Tell, groups_of
 from graftwork.run.online.rewards import summarise
 from graftwork.run.options import Settings
-from graftwork.run.progress import LOG_EVERY
+from graftwork.run.progress import LOG_EVERY, bar
 from graftwork.terminal import say
 
 TOTAL = "reward"
 """The name of the rewards' weighted sum."""
-Explore = Callable[[list[Task], Step, int], tuple[list[Outcome], Means]]
-"""(tasks, step, the policy's version)"""
+
+
+class Explore(Protocol):
+    def __call__(
+        self, tasks: list[Task], step: Step, version: int, /, *, tell: Tell
+    ) -> tuple[list[Outcome], Means]: ...
 
 
 @attrs.frozen
@@ -58,6 +66,8 @@ class Examiner:
     needs_reward: bool
     notify: Callable[[str], None]
     keep: Callable[[list[Outcome]], None] = lambda outcomes: None
+    draws_bar: bool = False
+    """A run has a bar of its own, and a terminal can redraw only one."""
 
     def __call__(self, step: Step, version: int, metrics: Means) -> list[Group]:
         outcomes = self._generate(step, version, metrics)
@@ -88,18 +98,17 @@ class Examiner:
 
     def _generate(self, step: Step, version: int, metrics: Means) -> list[Outcome]:
         """In lots that keep the sampler full, so that a reward's mistake does not wait for all."""
-        settings, total, shown = self.settings, len(self.rows), time.monotonic()
+        settings, total = self.settings, len(self.rows)
         size = ceil(4 * max(settings.sampler_rows, 64) * self.processes / settings.num_generations)
         outcomes: list[Outcome] = []
-        for first in range(0, total, size):
-            if time.monotonic() - shown >= LOG_EVERY:
-                shown = time.monotonic()
-                say(f"Evaluated {first:,} of {total:,} tasks.")
-            tasks = [Task(n, self.rows[n], index=n) for n in range(first, min(first + size, total))]
-            lot, logged = self.explore(tasks, step, version)
-            self.keep(lot)
-            outcomes += lot
-            metrics.extend(logged)
+        with _progress(total, self.draws_bar) as advance:
+            for first in range(0, total, size):
+                numbers = range(total)[first : first + size]
+                tasks = [Task(n, self.rows[n], index=n) for n in numbers]
+                lot, logged = self.explore(tasks, step, version, tell=partial(advance, numbers))
+                self.keep(lot)
+                outcomes += lot
+                metrics.extend(logged)
         return outcomes
 
     def _estimate(self, outcomes: list[Outcome], metrics: Means) -> None:
@@ -114,3 +123,27 @@ class Examiner:
         for name, interval in intervals.items():
             for end, value in zip(("ci_low", "ci_high"), interval or (), strict=False):
                 metrics.log(f"{name}/{end}", value)
+
+
+@contextmanager
+def _progress(total: int, draws_bar: bool) -> Iterator[Callable[[range, float], None]]:
+    """Gives a function to call with a lot's numbers, and the share of it that is done."""
+    start = shown = time.monotonic()
+    end: float | None = None
+
+    def advance(lot: range, share: float) -> None:
+        nonlocal shown, end
+        done, now = lot.start + round(share * len(lot)), time.monotonic()
+        if share == 1:  # a lot's tasks end in bursts, so a part of one says little of the pace
+            end = start + (now - start) * total / done
+        text = f"held-out task {done:,}/{total:,}"
+        if end is not None and end > now:
+            text += f"  {timedelta(seconds=round(end - now))} left"
+        if show:
+            show(done, text)
+        elif now - shown >= LOG_EVERY and done < total:
+            shown = now
+            say(text)
+
+    with bar(0, total, f"held-out task 0/{total:,}") if draws_bar else nullcontext() as show:
+        yield advance

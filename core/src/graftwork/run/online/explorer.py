@@ -19,6 +19,8 @@ from graftwork.run.randomness import reseed
 
 Sample = Callable[[tuple[int, ...], int, list[int]], Awaitable[Turn]]
 """(context, the most tokens, seed)"""
+Tell = Callable[[float], None]
+"""(the share of the tasks that have been rolled out)"""
 _BRANCH = 2**32 - 1  # in a seed, where no call's number can be
 
 
@@ -77,9 +79,11 @@ class Explorer:
         }
         """The plugins whose state exploring reads."""
 
-    async def roll_out(self, tasks: list[Task], step: Step, sample: Sample) -> list[Outcome]:
+    async def roll_out(
+        self, tasks: list[Task], step: Step, sample: Sample, tell: Tell | None = None
+    ) -> list[Outcome]:
         """Held-out tasks have random numbers of their own."""
-        settings, stream = self._settings, int(step.evaluating)
+        settings, stream, ended = self._settings, int(step.evaluating), count(1)
         reseed(settings.seed, step.number, f"explore {stream} {[t.number for t in tasks[:1]]}")
 
         async def roll_out(task: Task) -> Outcome:
@@ -97,7 +101,13 @@ class Explorer:
             named = (attrs.evolve(r, id=f"{task.number}.{n}") for n, r in enumerate(rollouts))
             return Outcome(task=task, rollouts=tuple(named))
 
-        return await asyncio.gather(*map(roll_out, tasks))
+        async def told(task: Task) -> Outcome:
+            outcome = await roll_out(task)
+            if tell:
+                tell(next(ended) / len(tasks))
+            return outcome
+
+        return await asyncio.gather(*map(told, tasks))
 
     def call_rewards(self, outcomes: list[Outcome], step: Step) -> list[Coroutine[Any, Any, Any]]:
         groups = groups_of(outcomes)

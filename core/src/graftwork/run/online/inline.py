@@ -16,7 +16,7 @@ from graftwork.run import signals
 from graftwork.run.engines.local import Engine
 from graftwork.run.metrics import Means
 from graftwork.run.notebook import off_any_loop
-from graftwork.run.online.explorer import Explorer, Sample
+from graftwork.run.online.explorer import Explorer, Sample, Tell
 from graftwork.run.online.samplers import Served
 from graftwork.run.online.versions import Publisher
 
@@ -47,7 +47,12 @@ class Inline:
         self._processes, self._runner = engine.scorer.processes, runner
 
     def explore(
-        self, tasks: list[Task], step: Step, version: int, lineage: int = 0
+        self,
+        tasks: list[Task],
+        step: Step,
+        version: int,
+        lineage: int = 0,
+        tell: Tell | None = None,
     ) -> tuple[list[Outcome], Means]:
         """With the policy as it is now, at `version`. Also gives what the hooks logged."""
         processes, logged, sampler = self._processes, Means(), self._sampler
@@ -64,7 +69,7 @@ class Inline:
             else:
                 policy = stack.enter_context(self._engine.gathered())
                 sample = sampler(policy, version=version).sample
-            shares = processes.together(lambda: self._explore(own, step, sample))
+            shares = processes.together(lambda: self._explore(own, step, sample, tell))
         found = {number: parts for share in shares for number, parts in share.items()}
         outcomes = [
             Outcome(task=task, rollouts=found[task.number][0], failure=found[task.number][1])
@@ -78,12 +83,12 @@ class Inline:
 
     @off_any_loop()
     def _explore(
-        self, tasks: list[Task], step: Step, sample: Sample
+        self, tasks: list[Task], step: Step, sample: Sample, tell: Tell | None
     ) -> dict[int, tuple[tuple[Rollout, ...], str | None]]:
         if not tasks:
             return {}
         explorer, run = self._explorer, self._runner.run
-        rolling = explorer.roll_out(tasks, step, sample)
+        rolling = explorer.roll_out(tasks, step, sample, tell)
         outcomes = run(rolling if step.evaluating else signals.interruptible(rolling))
         # Between two runs of the loop, so that a sync reward may start a loop of its own.
         outcomes = run(explorer.rewarded(outcomes, explorer.call_rewards(outcomes, step)))
