@@ -102,7 +102,7 @@ def copied(healthy, tmp_path):
         if metrics is not None:
             steps = enumerate(zip(*metrics.values(), strict=True), 1)
             lines = (
-                {"step": n, "completions/mean_length": 2, **dict(zip(metrics, own, strict=True))}
+                {"step": n, "completions/mean_length": 50, **dict(zip(metrics, own, strict=True))}
                 for n, own in steps
             )
             (folder / "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in lines))

@@ -22,6 +22,10 @@ def troubles(page):
     return troubles
 
 
+def verdicts(root):
+    return {own.one("b").text: own.one(".pill").text for own in root.one(".checks").all("li")}
+
+
 def nothing(completions, **_):
     return [0.0] * len(completions)
 
@@ -129,8 +133,13 @@ def test_a_run_that_the_core_stopped_for_its_sampler_says_so(online, troubles, t
         ({"kl": [0.01] * 97 + [50, 0.01, 0.01]}, []),
         ({"kl": [0.01] * 70 + [0.01 * n for n in range(30)]}, [KL]),
         ({"kl": [0.01] * 80 + [None] * 20}, [KL]),
-        ({"objective/kl": [0.9] * 20}, []),  # over two tokens
-        ({"objective/kl": [1.1] * 20}, [KL]),
+        ({"objective/kl": [24] * 20}, []),  # over 50 tokens
+        ({"objective/kl": [26] * 20}, [KL]),
+        (
+            {"kl": [0.0] * 12 + [0.69] * 8, "completions/mean_length": [2] * 20},
+            [],
+        ),  # 1 of 4, learnt
+        ({"kl": [0.0] * 12 + [4.0] * 8, "completions/mean_length": [2] * 20}, [KL]),
         ({"entropy": [0.35 - 0.002 * n for n in range(100)]}, []),
         ({"entropy": [5.0] * 50 + [0.8] * 50}, []),
         ({"entropy": [1.0] * 50 + [0.1] * 50}, [COLLAPSE]),
@@ -163,10 +172,39 @@ def test_where_steps_with_no_signal_log_no_entropy_the_samples_tell(
             rollout["extras"]["sampler_logprobs"] = logprob
     (run / "samples.json").write_text(json.dumps(samples))
     assert list(troubles(run)) == found
-    verdicts = {
-        own.one("b").text: own.one(".pill").text for own in page(run).one(".checks").all("li")
-    }
-    assert verdicts.get("Entropy") == verdict
+    assert verdicts(page(run)).get("Entropy") == verdict
+
+
+@pytest.mark.parametrize(("end", "found"), [(0.7, []), (1.5, [KL])])
+def test_the_distance_that_ref_model_had_from_the_start_is_no_running_away(
+    copied, troubles, end, found
+):
+    run = copied(options={"ref_model": "other"}, metrics={"kl": [0.8] * 10 + [end] * 10})
+    assert list(troubles(run)) == found
+
+
+@pytest.mark.parametrize(
+    ("ages", "gaps", "verdict"),
+    [
+        ([0] + [1] * 9, [0.001] + [0.0] * 9, "not judged"),
+        ([0, 1, 2] * 3, [0.3, 0.0, 0.0] * 3, None),
+        ([1] * 9, [0.3] * 9, None),  # sampled ahead in the mode sync, and scored at once
+        ([0] * 9, [0.0] * 9, "fine"),
+    ],
+)
+def test_the_gap_of_0_that_a_stale_batch_logs_does_not_vouch_for_the_sampler(
+    copied, page, troubles, ages, gaps, verdict
+):
+    run = copied(metrics={"staleness/max": ages, "sampling/sampling_logp_difference/mean": gaps})
+    assert verdicts(page(run)).get("Sampler") == verdict
+    assert (SAMPLER in troubles(run)) == (verdict is None)
+
+
+def test_groups_that_all_reach_rafts_min_reward_are_no_trouble(copied, troubles):
+    metrics = {"frac_reward_zero_std": [1.0] * 5}
+    for bar, found in ((1.0, []), (None, [FLAT])):
+        run = copied(f"{bar}", algorithm="raft", options={"min_reward": bar}, metrics=metrics)
+        assert list(troubles(run)) == found
 
 
 def test_a_task_that_has_been_learnt_is_told_from_one_that_is_too_hard(copied, page):

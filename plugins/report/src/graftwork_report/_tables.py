@@ -23,7 +23,7 @@ def _lines(columns: list[Mapping[str, Any]]) -> list[Line]:
     for name in dict.fromkeys(name for column in columns for name in column):
         present = [column[name] for column in columns if name in column]
         cells = [setting(column[name]) if name in column else None for column in columns]
-        lines.append(Line(name, cells, any(value != present[0] for value in present)))
+        lines.append(Line(name, cells, any(value != present[0] for value in present[1:])))
     return lines
 
 

@@ -16,6 +16,8 @@ FLAT_SHARE = 0.75
 CUT_SHARE = 0.5
 ENTROPY_FALL, LOW_ENTROPY, NO_ENTROPY = 5, 0.3, 0.01
 KL_RISE, HIGH_KL, EXTREME_KL = 4, 0.1, 0.5
+LEARNING_KL = 3.0
+"""Nats a rollout. Merely learning the right one of 20 short answers costs this much."""
 SAMPLER_GAP = 0.05
 TREND_STEPS = 10
 
@@ -62,6 +64,8 @@ def _signal(run: Run) -> _Finding:
     options, series = run.options, run.series
     if run.record.algorithm == "distill":
         return "unknown", "The teacher gives the signal, whatever the rewards are.", {}
+    if run.record.algorithm == "raft" and options.get("min_reward") is not None:
+        return "unknown", "Each rollout is compared with min_reward, and not with its group.", {}
     advice = {
         "reward_funcs": "Read the groups' completions to check the reward; give partial credit.",
         "num_generations": "Raise it, so that more groups hold both good and bad rollouts.",
@@ -172,18 +176,22 @@ def _kl(run: Run) -> _Finding:
         is_off = weight and not run.options[weight]
         reason = f"{weight} is 0, so there is no reference." if is_off else "No KL is logged."
         return "unknown", reason, {}
-    values = list(kl.values)
+    values, lengths = list(kl.values), run.series["completions/mean_length"]
     if "kl" not in run.series:  # objective/kl is the sum over a rollout
-        lengths = run.series["completions/mean_length"]
         by_step = dict(zip(lengths.steps, lengths.values, strict=True))
         values = [v / max(by_step.get(s, 1), 1) for s, v in zip(kl.steps, values, strict=True)]
     first = (len(kl) - kl.window) // 2
     middle, end = _typical(values[first : first + kl.window]), _typical(values[-kl.window :])
     evidence = f"{_lately(kl)}, the KL from the reference was {number(end)} nats a token"
     evidence += f", and {number(middle)} halfway through." if len(kl) >= TREND_STEPS else "."
+    if run.options.get("ref_model") and not isnan(values[0]):  # which was never the policy
+        evidence += f" It began at {number(values[0])}, since ref_model is another model."
+        middle, end = middle - values[0], end - values[0]
     is_rising = len(kl) >= TREND_STEPS and end > max(HIGH_KL, KL_RISE * middle)
     if not (is_rising or end > EXTREME_KL):
         return "clear", evidence, {}
+    if (whole := end * mean(_end(lengths))) < LEARNING_KL:
+        return "clear", f"{evidence} Over a whole rollout, it has moved only {number(whole)}.", {}
     advice = {weight: "Raise it, to hold the policy nearer to the reference."} if weight else {}
     advice["learning_rate"] = "Lower it."
     if run.options.get("num_iterations", 1) != 1:
@@ -195,6 +203,17 @@ def _kl(run: Run) -> _Finding:
 def _failed_probe(run: Run) -> bool:
     """The core compares a sampler with the trainer at each load, and its error names the option."""
     return "sampler_tolerance" in (run.record.error or "")
+
+
+def _compared(run: Run, gap: Series) -> Series:
+    """A stale batch takes the sampler's log-probs for the old policy's: its gap of 0 is no news."""
+    ages, found = run.series.get("staleness/max", Series()), Series()
+    stale = {step for step, age in zip(ages.steps, ages.values, strict=True) if age}
+    for step, value in zip(gap.steps, gap.values, strict=True):
+        if value or step not in stale:
+            found.steps.append(step)
+            found.values.append(value)
+    return found
 
 
 def _sampler(run: Run) -> _Finding:
@@ -209,6 +228,9 @@ def _sampler(run: Run) -> _Finding:
     if not (gap := run.series.get("sampling/sampling_logp_difference/mean")):
         how = " sampler_correction would log it." if "sampler_correction" in options else ""
         return "unknown", f"The gap between their log-probs is not logged.{how}", {}
+    gap, every = _compared(run, gap), run.series["completions/mean_length"]
+    if not gap or gap.steps[-1] < every.steps[-every.window]:
+        return "unknown", "The latest samples came from older weights, and cannot be compared.", {}
     end = _typical(_end(gap))
     evidence = f"{_lately(gap)}, their log-probs were {number(end)} apart for the average token."
     if not end > SAMPLER_GAP:
