@@ -34,7 +34,8 @@ def on_config(config: MkDocsConfig) -> None:
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    site = links.Site({links.DOCS / file.src_uri: file.src_uri for file in files})
+    shown = (file.src_uri for file in files if not file.inclusion.is_excluded())
+    site = links.Site({links.DOCS / uri: uri for uri in shown})
     site.pages[workspace.ROOT / "README.md"] = "index.md"
     site.pages[workspace.ROOT / "CONTRIBUTING.md"] = "contributing.md"
     endings = {}
@@ -43,11 +44,10 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
         endings[package.folder / "README.md"] = reference.plugin(package)
 
     for source, uri in site.pages.items():
-        old = files.get_file_from_path(uri)
-        if source.suffix != ".md" or (old and old.inclusion.is_excluded()):
+        if source.suffix != ".md":
             continue
         text = _filled(source) + endings.get(source, "")
-        if old:
+        if old := files.get_file_from_path(uri):
             files.remove(old)
         files.append(File.generated(config, uri, content=site.relinked(text, source)))
     for source, uri in site.listings.items():

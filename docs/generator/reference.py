@@ -121,12 +121,11 @@ def _command(name: str) -> str:
 
 def plugin(package: workspace.Package) -> str:
     """What follows its README."""
+    needed = workspace.with_needs(package, workspace.packages())
+    folders = " ".join(f"./{p.folder.relative_to(workspace.ROOT).as_posix()}" for p in needed)
     text = (
         f"\n\n## Reference {{#generated}}\n\n{package.name} {package.project['version']} is "
-        f"{_status(package)}. In a clone, install it with "
-        f"`pip install ./core ./{package.folder.relative_to(workspace.ROOT).as_posix()}`"
-        + "".join(f", beside {name}" for name in sorted(package.needs - {"graftwork"}))
-        + ".\n\n"
+        f"{_status(package)}. In a clone, install it with `pip install {folders}`.\n\n"
     )
     for kind, name, place in package.entry_points:
         text += f"### The {kind.replace('addon', 'add-on')} `{name}`\n\n"
