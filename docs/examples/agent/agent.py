@@ -2,6 +2,7 @@
 
 import random
 import sys
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import graftwork
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUMBERS = range(12, 100)
 SFT = {"max_steps": 8, "batch_size": 4, "learning_rate": 2e-4}
-GRPO = {"max_steps": 8, "batch_size": 4, "num_generations": 4, "learning_rate": 2e-5}
+GRPO = {"max_steps": 8, "batch_size": 4, "num_generations": 4, "learning_rate": 5e-5}
 
 
 def add(a: int, b: int) -> int:
@@ -38,16 +39,15 @@ def multiply(a: int, b: int) -> int:
 TOOLS = [add, multiply]
 SUMS = {"What is {} plus {}?": add, "What is {} times {}?": multiply}
 STORIES = {
-    "A farm has {} sheep and {} goats. How many animals is that?": add,
     "I had {} stamps and got {} more. How many do I have?": add,
     "There are {} boxes of {} pens each. How many pens is that?": multiply,
-    "A hall has {} rows of {} seats. How many seats has it?": multiply,
 }
 
 
 def problems(forms: dict[str, Any], count: int) -> list[tuple[str, Any, int, int]]:
+    """The forms take turns, so that no step teaches one tool alone."""
     draw = random.Random(0)
-    drawn = [(draw.choice(list(forms)), *draw.choices(NUMBERS, k=2)) for _ in range(count)]
+    drawn = [(form, *draw.choices(NUMBERS, k=2)) for form in islice(cycle(forms), count)]
     return [(form.format(a, b), forms[form], a, b) for form, a, b in drawn]
 
 
@@ -75,13 +75,18 @@ def main(model: str = MODEL) -> None:
         chat_template_path=Path(__file__).with_name("tools.jinja"),
         eos_token="<|im_end|>",
         dataset=[demonstration(*problem) for problem in problems(SUMS, 32)],
+        shuffle=False,
         output_dir="out/sft",
         **SFT,
     )
+    tasks = [{"prompt": q, "answer": str(tool(a, b))} for q, tool, a, b in problems(STORIES, 40)]
     run = graftwork.train(
         "grpo",
         model=taught,
-        dataset=[{"prompt": q, "answer": str(f(a, b))} for q, f, a, b in problems(STORIES, 32)],
+        dataset=tasks[:32],
+        shuffle=False,
+        eval_dataset=tasks[32:],
+        eval_on_start=True,
         chat=True,
         rollout="agents",
         agents={"tools": TOOLS, "max_turns": 2},
@@ -90,8 +95,8 @@ def main(model: str = MODEL) -> None:
         output_dir="out/grpo",
         **GRPO,
     )
-    for line in run.metrics:
-        print("step {step}: {reward:.0%} right, {tools/call_frequency:.2f} calls".format_map(line))
+    before, after = (run.metrics[i]["eval_reward"] for i in (0, -1))
+    print(f"Held-out problems: {before:.0%} right before GRPO, {after:.0%} after.")
 
 
 if __name__ == "__main__":
