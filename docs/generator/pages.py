@@ -34,7 +34,7 @@ def on_config(config: MkDocsConfig) -> None:
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    shown = (file.src_uri for file in files if not file.inclusion.is_excluded())
+    shown = (file.src_uri for file in files if file.inclusion is not InclusionLevel.EXCLUDED)
     site = links.Site({links.DOCS / uri: uri for uri in shown})
     site.pages[workspace.ROOT / "README.md"] = "index.md"
     site.pages[workspace.ROOT / "CONTRIBUTING.md"] = "contributing.md"
