@@ -1,6 +1,7 @@
 """The manual's examples run as they are written, and its site is whole."""
 
 import html
+import json
 import re
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ import workspace
 import graftwork as gw
 import graftwork.testing
 from graftwork import backends, hookspecs
+from graftwork.cli.main import main
 from graftwork.run.options import Settings
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +41,27 @@ def test_the_example_reward_is_called(train, tmp_path):
     rows = [{"prompt": "q", "answer": ""}]  # met by a blank or a stop token, a few in a hundred
     options = {"chat": True, "max_completion_length": 1, "num_generations": 200}
     assert 0 < train("grpo", rows, reward_funcs=reward, **options).metrics[0]["reward"] < 0.5
+
+
+@pytest.mark.needs("grpo", "agents")
+def test_the_example_tool_and_environment_run_by_their_commands(
+    model_folder, tmp_path, monkeypatch
+):
+    page = (DOCS / "agents.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    for name, code in re.findall(r"as `(\w+\.py)`:\n\n```python\n(.*?)```", page, re.DOTALL):
+        Path(name).write_text(code, encoding="utf-8")
+    for name, row in zip(("tasks", "doors"), re.findall("`({.*})`:", page), strict=True):
+        Path(f"{name}.jsonl").write_text(row, encoding="utf-8")
+    tools, door = (c.replace("\\\n", "").split()[1:] for c in re.findall("```sh([^`]*)```", page))
+    # A turn that is cut off ends the episode, so the door is tried once.
+    for command, output, reward in ((tools, "tools", 0), (door, "door", -0.1)):
+        given = {"M": str(model_folder), "out": output}
+        small = ["--max_steps", "1", "--max_completion_length", "2", "--num_generations", "2"]
+        template = ["--chat_template_path", str(DOCS / "examples/agent/tools.jinja")]
+        assert main([*(given.get(word, word) for word in command), *small, *template]) == 0
+        line = json.loads(Path(output, "metrics.jsonl").read_text())
+        assert line["reward"] == pytest.approx(reward)
 
 
 def test_the_workflow_and_the_guide_name_every_session_of_tests():
