@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graftwork.model import bags, cache, graphs
 from graftwork.model.probe import prepare
-from graftwork.model.sampler import Sampler
-from graftwork.model.sampling import Sampling
+from graftwork.model.sampling import bags, cache, graphs
+from graftwork.model.sampling.draws import Sampling
+from graftwork.model.sampling.sampler import Sampler
 
 MODEL = tiny.model("qwen2", sliding_window=5, use_sliding_window=True, max_window_layers=1)
 NETWORK = prepare(MODEL)

@@ -11,7 +11,8 @@ from scripted import varied
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graftwork.model import graphs, hardware, varlen
+from graftwork.model import hardware, varlen
+from graftwork.model.sampling import graphs
 from graftwork.run.trainer import Trainer
 
 CPU = torch.device("cpu")

@@ -3,7 +3,7 @@ from math import comb
 
 import pytest
 
-from graftwork.run.online.estimates import pass_at, reward_interval, usual_ks, wilson
+from graftwork.run.evaluation.estimates import pass_at, reward_interval, usual_ks, wilson
 
 
 @pytest.mark.parametrize(("k", "passed"), [(1, 2), (2, 0), (3, 2), (5, 1), (6, 6)])

@@ -10,8 +10,9 @@ import torch
 from scripted import Watcher, varied
 
 import graftwork as gw
-from graftwork.model import bags, blocks, cache, onednn, scorer
+from graftwork.model import blocks, onednn, scorer
 from graftwork.model.probe import prepare
+from graftwork.model.sampling import bags, cache
 
 WINDOW = {"sliding_window": 4}
 MIXED = {**WINDOW, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}

@@ -10,8 +10,8 @@ import tiny
 
 import graftwork as gw
 from graftwork.cli.main import main
-from graftwork.run import recipe
-from graftwork.run.options import Settings
+from graftwork.run.options import recipe
+from graftwork.run.options.settings import Settings
 
 ROWS = [tiny.row([9], [5])]
 ALGORITHM = """

@@ -6,8 +6,8 @@ import pytest
 import graftwork as gw
 from graftwork.cli.flags import parse_flags
 from graftwork.cli.help import option_help
-from graftwork.run.options import Settings
-from graftwork.run.recipe import load_algorithm, option_layers, options_class, resolve
+from graftwork.run.options.recipe import load_algorithm, option_layers, options_class, resolve
+from graftwork.run.options.settings import Settings
 
 BASE = {"model": "never/loaded", "dataset": "never-read.jsonl", "output_dir": "never-made"}
 KEYWORDS = {

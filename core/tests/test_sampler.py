@@ -13,8 +13,8 @@ from scripted import Watcher, varied
 import graftwork as gw
 from graftwork.model import hardware
 from graftwork.model.probe import prepare
-from graftwork.model.sampler import Sampler
-from graftwork.model.sampling import Request, Sampling
+from graftwork.model.sampling.draws import Request, Sampling
+from graftwork.model.sampling.sampler import Sampler
 
 PROMPTS = [{"prompt": "one"}, {"prompt": "one more, and longer"}, {"prompt": "one"}]
 

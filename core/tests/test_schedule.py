@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import graftwork as gw
 from graftwork.run.online.schedule import make_schedule
-from graftwork.run.options import Settings
+from graftwork.run.options.settings import Settings
 
 
 def schedule(**options):

@@ -29,7 +29,7 @@ def test_each_distinct_prefix_is_one_node_that_sees_exactly_its_ancestors(paths)
 
 
 @given(st.lists(paths, min_size=1, max_size=6), st.integers(1, 40), st.booleans())
-def test_packing_keeps_order_stays_in_budget_and_cuts_only_what_does_not_fit(bundles, budget, shared):
+def test_packing_keeps_order_and_budget_and_cuts_only_what_does_not_fit(bundles, budget, shared):
     def size(run):
         own = [path for index in run for path in bundles[index]]
         return len(prefixes(own)) if shared else sum(map(len, own))

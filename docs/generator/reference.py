@@ -22,8 +22,8 @@ import graftwork as gw
 import graftwork.testing
 from graftwork import hookspecs, manager
 from graftwork.cli import main as cli
-from graftwork.run import recipe, values
-from graftwork.run.options import GROUPS
+from graftwork.run.options import recipe, values
+from graftwork.run.options.settings import GROUPS
 
 PLUGIN_INDEX = "reference/plugins/README.md"
 _TYPES = {bool: "true or false", int: "whole number", float: "number", str: "text"}

@@ -98,7 +98,9 @@ def compare(job, tuned, args, limit):
         defaults = None
 
     def figures(runs):
-        return f"{rate(runs):.0f} ({max(run['peak'] for run in runs) / 1e9:.1f})" if runs else "fails"
+        return (
+            f"{rate(runs):.0f} ({max(run['peak'] for run in runs) / 1e9:.1f})" if runs else "fails"
+        )
 
     steps = [step for run in ours for step in run["steps"] if "flops" in step]
     shares = [step["flops"] / step["training_seconds"] / limit for step in steps]
@@ -140,7 +142,9 @@ def main(args, scratch):
     shared = {"model": scratch if args.random else args.model, "data": args.data, **machine}
     tuned = json.loads(args.tuned.read_bytes()) if args.tuned and args.tuned.exists() else {}
     print(f"{machine['device']}, {machine['precision']}: GEMM limit {limit / 1e9:.0f} GFLOP/s\n")
-    print("| Work | Graftwork | Their best | Their defaults | Ratio | Of the limit | Best settings |")
+    print(
+        "| Work | Graftwork | Their best | Their defaults | Ratio | Of the limit | Best settings |"
+    )
     print("|---" * 7 + "|", flush=True)
     for name in args.work or WORKS:
         job = shared | {"work": name, "scale": args.scale}

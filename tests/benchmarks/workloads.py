@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,7 +52,7 @@ def rows(work, folder, tokenizer, count):
         found = iter(found)
         return [{"prompt": _few_shot(found, tokenizer, work.prompt)} for _ in range(count)]
     made = []
-    for problem, following in zip(found[:count], found[1:], strict=False):
+    for problem, following in pairwise(found[: count + 1]):
         row = {"prompt": _said("user", problem["question"])}
         answer = _said("assistant", problem["answer"])
         if work.algorithm == "sft":

@@ -1,24 +1,7 @@
 """Rollouts with chosen tokens and rewards, for testing an online loss by itself."""
 
 import graftwork as gw
-
-
-class Scripted:
-    """Replays a row's "script": (sampled ids, reward) or (sampled ids, reward, finish reason)."""
-
-    @gw.hookimpl
-    async def graftwork_rollout(self, task):
-        rollouts = []
-        for ids, reward, *reason in task.row.columns["script"]:
-            turn = gw.Turn(
-                context_ids=task.prompt_ids,
-                sampled_ids=ids,
-                logprobs=[0.0] * len(ids),
-                policy_version=0,
-                finish_reason=reason[0] if reason else "stop",
-            )
-            rollouts.append(gw.Rollout([turn], "", rewards={"script": reward}))
-        return rollouts
+from graftwork.testing import Scripted as Scripted
 
 
 class Watcher:

@@ -32,15 +32,15 @@ if TYPE_CHECKING:
     from graftwork.hookspecs import Policy, Score, hookimpl
     from graftwork.records import Example, Group, Rollout, Row, Sequence, Step, Task, Turn
     from graftwork.registry import PluginInfo, import_object, plugins
-    from graftwork.run.callbacks import Event
     from graftwork.run.classifier import Classifier
-    from graftwork.run.evaluate import evaluate
+    from graftwork.run.evaluation.evaluate import evaluate
+    from graftwork.run.evaluation.summary import Evaluation
     from graftwork.run.export import export
     from graftwork.run.inspection import Inspection, inspect
     from graftwork.run.online.scoring import reward
     from graftwork.run.result import Run
-    from graftwork.run.summary import Evaluation
     from graftwork.run.train import train
+    from graftwork.run.watching.callbacks import Event
     from graftwork.scaffold import new
     from graftwork.scores import ModelScores, Scores
     from graftwork.terms import Loss, Term, per_example, per_sequence, per_token
@@ -120,14 +120,14 @@ _HOMES = {
     "hookspecs": "Policy Score hookimpl",
     "records": "Example Group Rollout Row Sequence Step Task Turn",
     "registry": "PluginInfo import_object plugins",
-    "run.callbacks": "Event",
+    "run.watching.callbacks": "Event",
     "run.classifier": "Classifier",
-    "run.evaluate": "evaluate",
+    "run.evaluation.evaluate": "evaluate",
     "run.export": "export",
     "run.inspection": "Inspection inspect",
     "run.online.scoring": "reward",
     "run.result": "Run",
-    "run.summary": "Evaluation",
+    "run.evaluation.summary": "Evaluation",
     "run.train": "train",
     "scaffold": "new",
     "scores": "ModelScores Scores",

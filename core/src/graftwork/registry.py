@@ -1,11 +1,7 @@
 """Finds plugins: installed ones through their metadata, others by file or module name."""
 
-import hashlib
-import importlib
-import importlib.util
 import os
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
@@ -16,6 +12,7 @@ import attrs
 import importlib_metadata as metadata
 
 from graftwork.errors import PluginError, describe, suggest
+from graftwork.importing import import_location
 
 BACKENDS = ("sampler", "buffer", "learner", "launcher")
 KINDS = ("algorithm", "addon", "reward", "rollout", *BACKENDS, "command")
@@ -122,11 +119,11 @@ def load(kind: str, reference: Any) -> tuple[Any, dict[str, str]]:
     if not isinstance(reference, str):
         return reference, _package_of(reference)
     if reference.endswith(".py"):
-        return _import(reference), {}
+        return import_location(reference), {}
     if ":" not in reference:
         return _load_installed(kind, reference)
     location, _, name = reference.rpartition(":")
-    module = _import(location)
+    module = import_location(location)
     if not hasattr(module, name):
         raise PluginError(f'{location} defines no "{name}".{suggest(name, vars(module))}')
     return getattr(module, name), _package_of(module)
@@ -200,35 +197,3 @@ def _not_installed(kind: str, name: str, installed: list[str]) -> str:
             f"in a checkout, run `pip install ./plugins/{name}`, or `./contrib/{name}`."
         )
     return f"{problem}{suggest(name, installed)}\n{remedy}"
-
-
-def _import(location: str) -> ModuleType:
-    path = Path(location).expanduser().resolve()
-    is_file = location.endswith(".py")
-    if is_file and not path.is_file():
-        raise PluginError(f"There is no file {location} (looked for {path}). Check the path.")
-    # As under `python file.py` and `python -m module`, neighbouring modules can be imported.
-    folder = str(path.parent if is_file else Path.cwd())
-    if folder not in sys.path:
-        sys.path.append(folder)
-    importlib.invalidate_caches()
-    try:
-        return _import_file(path) if is_file else importlib.import_module(location)
-    except (Exception, SystemExit) as error:
-        raise PluginError(f"{location} failed to import: {describe(error, str(path))}") from error
-
-
-def _import_file(path: Path) -> ModuleType:
-    # Named by content: two functions of one file share a module, and an edited file is run anew.
-    source = path.read_bytes()
-    name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]

@@ -37,6 +37,16 @@ def in_notebook() -> bool:
     return getattr(shell, "kernel", None) is not None
 
 
+class Notices(list[str]):
+    """What the user has been told."""
+
+    def tell(self, notice: str) -> None:
+        """Only once."""
+        if notice not in self:
+            self.append(notice)
+            say(notice)
+
+
 def say(text: str, *, always: bool = False) -> None:
     if always or is_heard():
         # A notebook shows stderr in red, as if it were an error.

@@ -18,11 +18,12 @@ import tiny
 import graftwork as gw
 from graftwork import manager, registry
 from graftwork.cli import main as cli
-from graftwork.run import callbacks, recipe
 from graftwork.run.online import reward_funcs
-from graftwork.run.options import Settings
+from graftwork.run.options import recipe
+from graftwork.run.options.settings import Settings
+from graftwork.run.options.values import option_types
 from graftwork.run.storage import record
-from graftwork.run.values import option_types
+from graftwork.run.watching import callbacks
 from surface import python
 
 _METHODS = ("get", "post", "put", "patch", "delete")

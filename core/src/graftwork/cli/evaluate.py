@@ -8,8 +8,8 @@ import attrs
 import graftwork
 from graftwork.cli.flags import parse_flags
 from graftwork.cli.help import help_text
-from graftwork.run.evaluate import refused
-from graftwork.run.values import build
+from graftwork.run.evaluation.evaluate import refused
+from graftwork.run.options.values import build
 from graftwork.terminal import is_heard
 
 _USAGE = (

@@ -7,7 +7,7 @@ from typing import Any
 
 from graftwork.errors import OptionError
 from graftwork.registry import plugins
-from graftwork.run.values import Words
+from graftwork.run.options.values import Words
 
 
 def parse_flags(argv: list[str]) -> tuple[str | None, dict[str, Any]]:

@@ -11,9 +11,21 @@ import attrs
 
 from graftwork.cli.flags import installed_algorithms
 from graftwork.run.online.reward_funcs import has_options, load_reward
-from graftwork.run.options import GROUPS, CommandOptions, OnlineOptions, ReferenceOptions, Settings
-from graftwork.run.recipe import NAMING, defaults, load_addons, load_algorithm, options_class
-from graftwork.run.values import Words, build, is_choice, option_help, option_types
+from graftwork.run.options.recipe import (
+    NAMING,
+    defaults,
+    load_addons,
+    load_algorithm,
+    options_class,
+)
+from graftwork.run.options.settings import (
+    GROUPS,
+    CommandOptions,
+    OnlineOptions,
+    ReferenceOptions,
+    Settings,
+)
+from graftwork.run.options.values import Words, build, is_choice, option_help, option_types
 
 
 def _entries(

@@ -12,7 +12,7 @@ import graftwork
 from graftwork.cli.flags import parse_flags, required
 from graftwork.cli.help import help_text
 from graftwork.records import Sequence
-from graftwork.run.values import build
+from graftwork.run.options.values import build
 from graftwork.terminal import harmless, say
 
 _USAGE = (

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftwork.data import findings
-from graftwork.data.json_files import UnreadableError
+from graftwork.data.lines import UnreadableError
 from graftwork.data.report import Report
 from graftwork.data.sources import Source
 from graftwork.data.store import Store

@@ -14,7 +14,7 @@ from graftwork.records import Row, Sequence, join_turns, shared_length
 
 
 class Encoder:
-    """A run's tokenizer, chat template and length limit. The core makes it; hooks are offered it.
+    """A run's tokenizer, chat template and length limit. Hooks are offered it.
 
     Its methods that take a row recognise every supported shape. They raise `DataError` for a bad
     row, and `DropRow` for one of which nothing could be trained.

@@ -10,8 +10,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TextIO
 
-from graftwork.data.json_files import Found, lines, read_json
+from graftwork.data.json_files import read_json
 from graftwork.data.limits import MAX_CHARACTERS
+from graftwork.data.lines import Found, lines
 from graftwork.data.tables import read_table
 from graftwork.errors import DataError
 

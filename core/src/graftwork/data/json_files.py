@@ -5,28 +5,14 @@ Not through Arrow: one schema for all rows invents keys and refuses mixed types.
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any, TextIO
 
 from graftwork.data.limits import DECODER, MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, parse_json
+from graftwork.data.lines import Found, UnreadableError, lines
 from graftwork.errors import DataError
-
-Found = Iterator[tuple[int, Any]]
-"""Each row's first line, and its value or the `DataError` that stands for it."""
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # joining files with `cat` leaves marks in the middle
 _BLOCK = 1 << 20
-
-
-def lines(file: TextIO) -> Iterator[str | DataError]:
-    """A file's lines. One past the limit is never held whole."""
-    while line := file.readline(MAX_CHARACTERS + 1):
-        if len(line) <= MAX_CHARACTERS:
-            yield line
-            continue
-        yield DataError(TOO_LARGE)
-        while line and not line.endswith("\n"):
-            line = file.readline(_BLOCK)
 
 
 def _invalid(error: ValueError, column: int | None = None) -> DataError:
@@ -55,10 +41,6 @@ def read_json(file: TextIO) -> Found:
                 yield number, _invalid(error)
             except DataError as error:
                 yield number, error
-
-
-class UnreadableError(DataError):
-    """A fault after which the rest of the file cannot be found, so the row cannot be skipped."""
 
 
 class _Stream:

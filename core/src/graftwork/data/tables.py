@@ -10,8 +10,8 @@ from typing import Any, TextIO
 import attrs
 
 from graftwork.data.columns import fold
-from graftwork.data.json_files import Found, UnreadableError, lines
 from graftwork.data.limits import MAX_CHARACTERS, TOO_LARGE
+from graftwork.data.lines import Found, UnreadableError, lines
 from graftwork.errors import DataError
 
 _PREAMBLE = 50

@@ -44,9 +44,8 @@ class Kernel:
         logits = query @ key.repeat_interleave(repeats, 1).mT
         if mask is None:
             mask = logits.new_full((length, length), -torch.inf).triu(1)
-        return self.weights(logits, mask, size).to(value.dtype) @ value.repeat_interleave(
-            repeats, 1
-        )
+        weights = self.weights(logits, mask, size).to(value.dtype)
+        return weights @ value.repeat_interleave(repeats, 1)
 
     def weights(self, products: Tensor, mask: Tensor, size: int) -> Tensor:
         """[rows, heads, queries, keys], from the products of queries and keys of that size."""

@@ -74,11 +74,8 @@ class TreeLayout:
         self, queries: Indices, keys: Indices, window: int | None, like: Tensor
     ) -> Tensor | None:
         """None for the end of one chain, where a causal kernel skips what a mask only hides."""
-        depths, ends, ancestors = (
-            self._tree.depths,
-            self._tree.subtree_end,
-            len(keys) - len(queries),
-        )
+        depths, ends = self._tree.depths, self._tree.subtree_end
+        ancestors = len(keys) - len(queries)
         is_chain = (ends[keys] > keys[-1]).all() and (keys[ancestors:] == queries).all()
         is_worth_it = not ancestors or len(queries) > max(ancestors, 2 * BLOCK)
         if is_chain and is_worth_it and len(keys) <= (window or len(keys)):
@@ -100,8 +97,8 @@ def _attend(
     if query.is_cpu and query.dtype == torch.bfloat16:
         # The backward kernel is faster in fp32, and a reference must round as the policy does.
         with torch.autocast("cpu", enabled=False):
-            wide = (None if t is None else t.float() for t in (query, key, value, mask))
-            return _attend(kernel, *wide).bfloat16()
+            mask = None if mask is None else mask.float()
+            return _attend(kernel, query.float(), key.float(), value.float(), mask).bfloat16()
     if mask is None and (ancestors := key.shape[2] - query.shape[2]):
         return kernel(F.pad(query, (0, 0, ancestors, 0)), key, value, None)[:, :, ancestors:]
     return kernel(query, key, value, mask)

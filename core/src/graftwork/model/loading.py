@@ -69,6 +69,7 @@ class Loader:
         names = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
         self.access = {name: value for name, value in kwargs.items() if name in names}
         """The arguments that say where a model's files are, which its tokenizer needs too."""
+        self._files: dict[tuple[str, str], str | None] = {}
 
     def load(self, what: str, factory: Any, source: Any, **kwargs: Any) -> Any:
         with reading(what, source) as name:
@@ -77,10 +78,13 @@ class Loader:
 
     def file(self, source: Any, name: str) -> str | None:
         """Where one of a model's optional files is."""
-        try:
-            return cached_file(os.path.expanduser(source), name, **self.access)
-        except (OSError, ValueError):
-            return None
+        key = os.path.expanduser(source), name
+        if key not in self._files or os.path.isdir(key[0]):  # the Hub is asked only once
+            try:
+                self._files[key] = cached_file(*key, **self.access)
+            except (OSError, ValueError):
+                self._files[key] = None
+        return self._files[key]
 
     def adapter(self, source: Any) -> Any:
         """The PEFT config of a saved adapter; `None` for anything else."""

@@ -1,5 +1,7 @@
 """oneDNN's matrix product. torch has it on x86, but leaves fp32 to MKL and packs no weight."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -8,9 +10,9 @@ LEAST = 2**16
 
 
 def is_large(layer: nn.Module) -> bool:
-    weight = layer.weight
+    weight: Any = layer.weight
     is_plain = type(weight) is nn.Parameter and weight.dtype == torch.float32
-    return is_plain and weight.numel() >= LEAST and weight.is_cpu  # type: ignore[union-attr,operator,return-value]
+    return is_plain and weight.numel() >= LEAST and weight.is_cpu
 
 
 def has(dtype: torch.dtype) -> bool:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from graftwork.errors import ModelError
 from graftwork.model.adapters import needs_own_forward
-from graftwork.model.decoding import PlainDecoder
 from graftwork.model.network import Network
 from graftwork.model.products import Products
-from graftwork.model.sampling import Request, Sampling
+from graftwork.model.sampling.decoding import PlainDecoder
+from graftwork.model.sampling.draws import Request, Sampling
 
 # Two branches of one stem, and a second root. The first branch comes first in the row.
 _PATHS: list[tuple[int, ...]] = [(1, 2, 3, 4, 5, 6), (1, 2, 7, 6, 5), (7, 3, 1)]

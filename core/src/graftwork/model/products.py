@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork.model import onednn
-from graftwork.model.copies import forwarded, replaced
+from graftwork.model.copies import Forwards, forwarded, replaced
 
 SLAB = 2**21
 """The most elements of a weight's gradient that are made before they are added."""
@@ -23,7 +23,7 @@ SLAB = 2**21
 class Products:
     def __init__(self, model: Any) -> None:
         self._embedding = model.get_input_embeddings()
-        self._forwards = {
+        self._forwards: Forwards = {
             layer: partial(Products._forward, self, layer)
             for layer in model.modules()
             if type(layer) is nn.Linear and onednn.is_large(layer)
@@ -110,5 +110,5 @@ def _add(weight: Tensor, rows: Tensor, inputs: Tensor) -> None:
     if rows.dtype == total.dtype:
         total.addmm_(rows.T, inputs, beta=0 if is_first else 1)
         return
-    for part, columns in zip(total.split(height), rows.split(height, 1), strict=True):
+    for part, columns in zip(torch.split(total, height), torch.split(rows, height, 1), strict=True):
         (part.copy_ if is_first else part.add_)(columns.contiguous().T @ inputs)

@@ -36,9 +36,8 @@ def teach_stop_ids(generation: Any, stop_ids: Collection[int]) -> None:
 
 def save_model(model: Any, tokenizer: Any, path: Path, *, weights: bool = True) -> None:
     """Without `weights`, everything but a whole model's weights. An adapter's are always saved."""
-    if (
-        tokenizer is not None and STAMP in tokenizer.init_kwargs
-    ):  # by which transformers finds the end of a text
+    if tokenizer is not None and STAMP in tokenizer.init_kwargs:
+        # By which transformers finds the end of a text.
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     with quietly():
         if tokenizer is not None:

@@ -25,7 +25,7 @@ class Branches:
         lengths = np.array([[end - start for _, start, end in branches], list(map(len, keys))])
         starts = np.pad(lengths.cumsum(1), ((0, 0), (1, 0))).astype(np.int32)
         self._gather = put(np.concatenate(keys), device)
-        self._sizes = (*(put(own, device) for own in starts), *lengths.max(1).tolist())
+        self._sizes: Any = (*(put(own, device) for own in starts), *lengths.max(1).tolist())
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, kernel: Kernel) -> Tensor:
         query = query[0].transpose(0, 1).contiguous()  # [tokens, heads, size]

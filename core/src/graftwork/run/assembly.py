@@ -15,21 +15,21 @@ from graftwork.model.network import Network
 from graftwork.model.processes import Processes, launched
 from graftwork.model.scorer import Scorer
 from graftwork.registry import lifecycle_notices
-from graftwork.run.adaptation import plan_adaptation
-from graftwork.run.callbacks import Callbacks
 from graftwork.run.engines import choose_strategy
 from graftwork.run.engines.remote import LOCAL_OPTIONS, check_models
+from graftwork.run.evaluation.examiner import TOTAL, PassMark
 from graftwork.run.inputs import Inputs
 from graftwork.run.models import Models, declared_models
-from graftwork.run.online.examiner import TOTAL, PassMark
 from graftwork.run.online.explorer import SingleTurn
 from graftwork.run.online.reward_funcs import RewardFuncs
-from graftwork.run.recipe import Recipe
+from graftwork.run.options.adaptation import plan_adaptation
+from graftwork.run.options.recipe import Recipe
 from graftwork.run.storage.record import describe_run
-from graftwork.run.trackers import Trackers
 from graftwork.run.vocabulary import make_encoder
+from graftwork.run.watching.callbacks import Callbacks
+from graftwork.run.watching.trackers import Trackers
 from graftwork.run.wiring import wire, with_rows
-from graftwork.terminal import say
+from graftwork.terminal import Notices
 
 
 class Assembly:
@@ -38,7 +38,8 @@ class Assembly:
     def __init__(self, recipe: Recipe, processes: Processes, *, is_explorer: bool = False) -> None:
         self.recipe, self.processes = recipe, processes
         self.settings = settings = recipe.settings
-        self.notices: list[str] = []
+        self.notices = Notices()
+        self.notify = self.notices.tell
         used = ((p.kind, p.name, p.packages) for p in (*recipe.plugins, *recipe.rewards))
         for notice in lifecycle_notices(used):
             self.notify(notice)
@@ -115,11 +116,6 @@ class Assembly:
                 "A learner starts from a whole model that it can find by name, with the vocabulary "
                 "that it has, and in one process.\nGive such a model, or remove the learner."
             )
-
-    def notify(self, notice: str) -> None:
-        if notice not in self.notices:
-            self.notices.append(notice)
-            say(notice)
 
     def scorer(self, networks: Mapping[str, Network]) -> Scorer:
         """An offline run's temperature is for its samples, and must not reach its loss."""

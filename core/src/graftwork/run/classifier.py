@@ -177,7 +177,7 @@ class Classifier:
             network = prepare(model, classifier=True)
         except ModelError:  # an encoder, which has its own way of summing a text up
             return None
-        return Scorer({"policy": network}, precision="fp32", temperature=1, budget=2048)
+        return Scorer({"policy": network}, precision="fp32", temperature=1, budget=None)
 
 
 def _path(source: Any) -> Any:

@@ -19,7 +19,7 @@ from graftwork.model.scorer import Scorer
 from graftwork.records import Example, Group, Row, Sequence, Step
 from graftwork.run.metrics import Means
 from graftwork.run.online.supply import Supply, version_of
-from graftwork.run.options import Settings
+from graftwork.run.options.settings import Settings
 from graftwork.run.randomness import reseed
 from graftwork.run.trainer import Trainer, Work
 

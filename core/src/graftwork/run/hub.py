@@ -14,7 +14,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from ruamel.yaml import YAML
 
 from graftwork.errors import GraftworkError, OptionError, TrainingError
-from graftwork.run.options import Settings
+from graftwork.run.options.settings import Settings
 from graftwork.run.storage.files import writing
 from graftwork.run.storage.folder import METRICS, MODEL_FILES, Folder
 from graftwork.run.storage.record import OPERATIONAL

@@ -14,10 +14,10 @@ from graftwork.data.sources import Source
 from graftwork.errors import DataError, DropRow, OptionError, PluginError, suggest
 from graftwork.manager import blame
 from graftwork.records import Row
-from graftwork.run.progress import counted
-from graftwork.run.prompts import Prompts
-from graftwork.run.recipe import Recipe
-from graftwork.run.values import build
+from graftwork.run.evaluation.prompts import Prompts
+from graftwork.run.options.recipe import Recipe
+from graftwork.run.options.values import build
+from graftwork.run.watching.progress import counted
 
 
 def _is_source(entry: Any) -> bool:

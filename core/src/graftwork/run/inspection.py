@@ -10,7 +10,7 @@ from graftwork.manager import Hooks
 from graftwork.model.loading import Loader
 from graftwork.records import Row
 from graftwork.run.inputs import Inputs
-from graftwork.run.recipe import Recipe, option_layers, resolve
+from graftwork.run.options.recipe import Recipe, option_layers, resolve
 from graftwork.run.vocabulary import make_encoder
 from graftwork.run.wiring import with_rows
 

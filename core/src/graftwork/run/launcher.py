@@ -17,7 +17,8 @@ import torch
 
 from graftwork import errors
 from graftwork.errors import GraftworkError, LostProcessError, OptionError, TrainingError, describe
-from graftwork.run import notebook, signals
+from graftwork.run import signals
+from graftwork.run.watching import notebook
 from graftwork.terminal import in_notebook
 
 GRACE = 3.0

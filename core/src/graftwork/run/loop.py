@@ -20,22 +20,23 @@ from graftwork.manager import Plugin
 from graftwork.model.dropout import Dropout
 from graftwork.records import Step
 from graftwork.run import signals
-from graftwork.run.best import Best
-from graftwork.run.callbacks import Callbacks, Event
 from graftwork.run.engines.local import Engine
-from graftwork.run.evaluation import Evaluator
+from graftwork.run.evaluation.best import Best
+from graftwork.run.evaluation.evaluator import Evaluator
+from graftwork.run.evaluation.summary import headline
 from graftwork.run.feed import Feed
+from graftwork.run.follower import Follower
 from graftwork.run.metrics import Means, losses
 from graftwork.run.online.warnings import PATIENCE
 from graftwork.run.optimiser import Optimiser
-from graftwork.run.options import Settings
-from graftwork.run.progress import progress
-from graftwork.run.reference import Follower
+from graftwork.run.options.settings import Settings
 from graftwork.run.storage import codec
 from graftwork.run.storage.checkpoints import Checkpoints, manifest, read_state
 from graftwork.run.storage.folder import Folder, read_metrics
-from graftwork.run.trackers import Trackers
 from graftwork.run.trainer import Trainer
+from graftwork.run.watching.callbacks import Callbacks, Event
+from graftwork.run.watching.progress import progress
+from graftwork.run.watching.trackers import Trackers
 from graftwork.terminal import say
 
 
@@ -92,14 +93,14 @@ class Loop:
         self.tell("on_start")
         if self.evaluator and self.settings.eval_on_start and not self.lines:
             self._log(line := {"step": 0, **self.evaluator(0, total)})
+            say(f"Before training: {headline(line)}")
             self.best.check(line)  # it is no candidate, since it has no checkpoint
             if "stop" in self.tell("on_evaluate"):
                 tally.stopped = "a callback asked for it"
         with progress(tally.step, total) as advance:
             while tally.step < total and not tally.stopped:
                 line = self._step()
-                self._follow_up(line, received)
-                advance(line)
+                self._follow_up(line, received, advance)
         if tally.stopped:
             say(f"Stopping after step {tally.step}: {tally.stopped}.")
         if self.settings.learner is not None and tally.step > self.saved:
@@ -139,7 +140,9 @@ class Loop:
             )
         return line | {name: value for name, value in metrics.result().items() if name not in line}
 
-    def _follow_up(self, line: dict[str, float], received: list[int]) -> None:
+    def _follow_up(
+        self, line: dict[str, float], received: list[int], show: Callable[[dict[str, float]], None]
+    ) -> None:
         """Evaluate, log, call back and save, in that order."""
         settings, tally, processes = self.settings, self.tally, self.engine.scorer.processes
         is_last = tally.step == self.feed.total_steps
@@ -156,6 +159,7 @@ class Loop:
         if improved:
             self._note_best()
         self._log(line)
+        show(line)
         with self._rescuing():
             requests = self.tell(*events)
         if "stop" in requests and not is_last:

@@ -19,9 +19,9 @@ from graftwork.model.loading import Loader, is_name
 from graftwork.model.network import Network
 from graftwork.model.probe import prepare
 from graftwork.model.weights import Weights, grow_embeddings
-from graftwork.run.adaptation import Adaptation
-from graftwork.run.options import ReferenceOptions, Settings
-from graftwork.run.recipe import Recipe
+from graftwork.run.options.adaptation import Adaptation
+from graftwork.run.options.recipe import Recipe
+from graftwork.run.options.settings import ReferenceOptions, Settings
 
 
 def declared_models(recipe: Recipe, reward_models: list[Any]) -> dict[str, Model]:

@@ -10,7 +10,7 @@ from transformers import get_scheduler
 from graftwork.algorithm import Model
 from graftwork.errors import DivergedError
 from graftwork.run.engines.local import Engine
-from graftwork.run.options import OptimiserOptions
+from graftwork.run.options.settings import OptimiserOptions
 
 
 class Optimiser:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from graftwork.errors import SignalledError
-from graftwork.run import notebook
+from graftwork.run.watching import notebook
 from graftwork.terminal import in_notebook, is_heard, say
 
 T = TypeVar("T")

@@ -16,8 +16,8 @@ from graftwork.model.loading import Loader
 from graftwork.model.processes import Processes
 from graftwork.run.assembly import Assembly
 from graftwork.run.hub import Destination
-from graftwork.run.options import Settings
-from graftwork.run.recipe import Recipe, resolve
+from graftwork.run.options.recipe import Recipe, resolve
+from graftwork.run.options.settings import Settings
 from graftwork.run.result import Run
 from graftwork.run.storage.files import read_stamped
 from graftwork.run.storage.folder import METRICS, Folder, output_path

@@ -20,8 +20,8 @@ from graftwork.model.processes import Processes, join, launched
 from graftwork.run import signals
 from graftwork.run.hub import Destination
 from graftwork.run.launcher import companion, launch
-from graftwork.run.options import Settings
-from graftwork.run.recipe import Recipe, option_layers, resolve
+from graftwork.run.options.recipe import Recipe, option_layers, resolve
+from graftwork.run.options.settings import Settings
 from graftwork.run.result import Run
 from graftwork.run.storage.folder import Folder, output_path
 from graftwork.terminal import silenced
@@ -87,7 +87,7 @@ def _explore(algorithm: Any, *layers: Layer) -> None:
 
 def _explore_here(recipe: Recipe, *, is_alone: bool) -> None:
     from graftwork.run.assembly import Assembly
-    from graftwork.run.online.sides import explore
+    from graftwork.run.online.apart import explore
 
     explore(Assembly(recipe, Processes(), is_explorer=True), is_alone=is_alone)
 
@@ -106,11 +106,11 @@ def _train_here(recipe: Recipe, explorer: Callable[[], None] | None) -> dict[str
             watches: list[Callable[[], None]] = []
             processes.together(lambda: watches.append(stack.enter_context(beside)))
             from graftwork.run.assembly import Assembly
-            from graftwork.run.training import Training
+            from graftwork.run.training import carry_out
 
             assembly = Assembly(recipe, processes)
             destination = Destination(settings, folder)
-            known = Training(assembly, folder, watches[0]).carry_out()
+            known = carry_out(assembly, folder, watches[0])
             stack.close()
             destination.push([folder.record])
     except torch.OutOfMemoryError as error:

@@ -7,7 +7,7 @@ from typing import Any
 from graftwork.data.encoder import Encoder
 from graftwork.errors import ModelError, OptionError
 from graftwork.model.loading import Loader, context_length
-from graftwork.run.options import Settings
+from graftwork.run.options.settings import Settings
 
 
 def make_encoder(

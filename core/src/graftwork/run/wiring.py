@@ -6,7 +6,7 @@ from graftwork.errors import OptionError, PluginError
 from graftwork.manager import Hooks, Plugin
 from graftwork.run.online.explorer import SingleTurn
 from graftwork.run.online.reward_funcs import RewardFuncs
-from graftwork.run.recipe import Recipe
+from graftwork.run.options.recipe import Recipe
 
 _BACKEND_HOOKS = {
     "sampler": "graftwork_sampler",

@@ -13,8 +13,8 @@ import attrs
 import torch
 
 import graftwork as gw
-from graftwork.run.recipe import load_algorithm
-from graftwork.run.values import build, convert
+from graftwork.run.options.recipe import load_algorithm
+from graftwork.run.options.values import build, convert
 from graftwork.testing._models import tiny_model, tiny_tokenizer
 from graftwork.testing._subject import Subject
 

@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 
 from graftwork.errors import GraftworkError, PluginError
-from graftwork.run.recipe import option_layers
-from graftwork.run.values import Words
+from graftwork.run.options.recipe import option_layers
+from graftwork.run.options.values import Words
 from graftwork.terminal import silenced
 from graftwork.testing import _declarations, _laws, _rewards
 from graftwork.testing._bench import Bench

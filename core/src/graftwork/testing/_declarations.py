@@ -5,8 +5,8 @@ import importlib_metadata as metadata
 from packaging.requirements import Requirement
 
 from graftwork.manager import Hooks
-from graftwork.run.recipe import load_algorithm, options_class
-from graftwork.run.values import option_help, option_types
+from graftwork.run.options.recipe import load_algorithm, options_class
+from graftwork.run.options.values import option_help, option_types
 from graftwork.testing._laws import Failure
 from graftwork.testing._subject import Subject
 

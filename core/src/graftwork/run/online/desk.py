@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from graftwork.backends import Buffer, Order, Outcome
+from graftwork.backends import Buffer, Outcome
 from graftwork.errors import ModelError
 from graftwork.manager import Plugin
 from graftwork.model.processes import Processes
@@ -14,7 +14,7 @@ from graftwork.records import Step, Task
 from graftwork.run import signals
 from graftwork.run.metrics import Means
 from graftwork.run.online.inline import Inline
-from graftwork.run.online.notes import OrderNote, OutcomeNote, pack
+from graftwork.run.online.notes import OutcomeNote, make_order
 from graftwork.run.online.versions import Publisher
 
 POLL = 0.01, 0.2
@@ -55,10 +55,8 @@ class Desk:
 
     def order(self, tasks: list[Task], step: int, version: int) -> None:
         if self.has_buffer and tasks:
-            states = pack({name: plugin.state for name, plugin in self.readers.items()})
-            weights = str(self.publisher.folder)
-            note = OrderNote(weights=weights, lineage=self.lineage, states=states).dumps()
-            self.tell("order", Order(tasks=tuple(tasks), step=step, version=version, note=note))
+            note = self.publisher.folder, self.lineage, self.readers
+            self.tell("order", make_order(tasks, step, version, *note))
 
     def take(
         self, tasks: list[Task], step: Step, version: int

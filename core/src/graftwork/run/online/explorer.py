@@ -14,7 +14,7 @@ from graftwork.hookspecs import Policy, hookimpl
 from graftwork.manager import Hooks
 from graftwork.records import Group, Rollout, Step, Task, Turn
 from graftwork.run.online.rewards import reward_groups
-from graftwork.run.options import Settings
+from graftwork.run.options.settings import Settings
 from graftwork.run.randomness import reseed
 
 Sample = Callable[[tuple[int, ...], int, list[int]], Awaitable[Turn]]

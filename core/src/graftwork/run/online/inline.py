@@ -10,15 +10,15 @@ from pathlib import Path
 import attrs
 
 from graftwork.backends import Outcome
-from graftwork.model.sampler import Sampler
+from graftwork.model.sampling.sampler import Sampler
 from graftwork.records import Rollout, Step, Task
 from graftwork.run import signals
 from graftwork.run.engines.local import Engine
 from graftwork.run.metrics import Means
-from graftwork.run.notebook import off_any_loop
 from graftwork.run.online.explorer import Explorer, Sample, Tell
 from graftwork.run.online.samplers import Served
 from graftwork.run.online.versions import Publisher
+from graftwork.run.watching.notebook import off_any_loop
 
 
 @contextmanager

@@ -3,12 +3,17 @@ a field may be added, with a default, but none may change."""
 
 import base64
 import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import attrs
 import safetensors.torch
 import torch
 
+from graftwork.backends import Order
+from graftwork.manager import Plugin
+from graftwork.records import Task
 from graftwork.run.storage import codec
 
 
@@ -29,7 +34,7 @@ class OrderNote(_Note):
     """A hash of the losses and gradient norms so far. A step that a resumed run takes again gives
     the same version number, but has this too only if it gave the same weights."""
     states: list[Any]
-    """The state of the plugins that read theirs while exploring, from `pack`."""
+    """The state of the plugins that read theirs while exploring, from `make_order`."""
 
 
 @attrs.frozen(kw_only=True)
@@ -43,10 +48,19 @@ class OutcomeNote(_Note):
     notices: list[str] = attrs.field(factory=list)
 
 
-def pack(states: dict[str, Any]) -> list[Any]:
+def make_order(
+    tasks: list[Task],
+    step: int,
+    version: int,
+    weights: Path,
+    lineage: int,
+    readers: Mapping[str, Plugin],
+) -> Order:
     tensors: dict[str, torch.Tensor] = {}
-    content = codec.encode(states, tensors)
-    return [content, base64.b64encode(safetensors.torch.save(tensors)).decode()]
+    content = codec.encode({name: plugin.state for name, plugin in readers.items()}, tensors)
+    states = [content, base64.b64encode(safetensors.torch.save(tensors)).decode()]
+    note = OrderNote(weights=str(weights), lineage=lineage, states=states).dumps()
+    return Order(tasks=tuple(tasks), step=step, version=version, note=note)
 
 
 def unpack(packed: list[Any], device: torch.device) -> dict[str, Any]:

@@ -13,11 +13,11 @@ from graftwork import backends
 from graftwork.errors import ModelError, PluginError
 from graftwork.manager import Provider, settled
 from graftwork.model.network import Network
-from graftwork.model.sampler import Sampler
-from graftwork.model.sampling import Sampling
+from graftwork.model.sampling.draws import Sampling
+from graftwork.model.sampling.sampler import Sampler
 from graftwork.records import Turn
 from graftwork.run.online.versions import PROBE
-from graftwork.run.options import Settings
+from graftwork.run.options.settings import Settings
 from graftwork.run.storage.weights import load_weights
 
 _DRAWS = 4

@@ -5,7 +5,7 @@ from math import ceil
 import attrs
 
 from graftwork.errors import OptionError
-from graftwork.run.options import Settings
+from graftwork.run.options.settings import Settings
 
 
 @attrs.frozen(kw_only=True)

@@ -9,13 +9,13 @@ import attrs
 
 from graftwork.errors import OptionError
 from graftwork.records import Group, Step
-from graftwork.run.notebook import off_any_loop
 from graftwork.run.online.reward_funcs import RewardFuncs, has_options, load_reward
 from graftwork.run.online.rewards import reward_groups
-from graftwork.run.options import Settings
-from graftwork.run.recipe import option_layers
-from graftwork.run.values import build
-from graftwork.terminal import say
+from graftwork.run.options.recipe import option_layers
+from graftwork.run.options.settings import Settings
+from graftwork.run.options.values import build
+from graftwork.run.watching.notebook import off_any_loop
+from graftwork.terminal import Notices
 
 _OPTIONS = ("reward_funcs", "reward_weights", "trust_remote_code", "max_completion_length")
 _BATCH = 64
@@ -41,25 +41,16 @@ def reward(groups: Iterable[Group], /, **options: Any) -> list[Group]:
         raise OptionError("Give reward_funcs, and one of reward_weights for each if any.")
     functions = RewardFuncs(plugins, settings.trust_remote_code)
     weights = dict(zip(functions.functions, settings.reward_weights or (), strict=False))
-    shared, notices = MappingProxyType(attrs.asdict(settings, recurse=False)), set()
+    shared, notify = MappingProxyType(attrs.asdict(settings, recurse=False)), Notices().tell
     step = Step(number=1, total=1, log=lambda name, value: None)
 
-    def notify(notice: str) -> None:
-        if notice not in notices:
-            notices.add(notice)
-            say(notice)
-
-    def score() -> list[Group]:
-        bare, scored = list(map(_bare, groups)), []
-        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-            for first in range(0, len(bare), _BATCH):
-                batch = bare[first : first + _BATCH]
-                result = runner.run(functions.graftwork_reward(batch, step, shared, notify))
-                scored += reward_groups(batch, [result], weights)
-        return scored
-
-    with off_any_loop():
-        return score()
+    bare, scored = list(map(_bare, groups)), []
+    with off_any_loop(), asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        for first in range(0, len(bare), _BATCH):
+            batch = bare[first : first + _BATCH]
+            result = runner.run(functions.graftwork_reward(batch, step, shared, notify))
+            scored += reward_groups(batch, [result], weights)
+    return scored
 
 
 def _bare(group: Group) -> Group:

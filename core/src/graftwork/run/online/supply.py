@@ -18,7 +18,7 @@ from graftwork.run.online.rewards import summarise
 from graftwork.run.online.schedule import Schedule
 from graftwork.run.online.tasks import Lot, Tasks
 from graftwork.run.online.warnings import Warnings
-from graftwork.run.options import Settings
+from graftwork.run.options.settings import Settings
 from graftwork.run.randomness import reseed
 from graftwork.run.storage.samples import Samples
 
@@ -158,11 +158,8 @@ class Supply:
             groups = self._explore(wanted - len(sampled.accepted), step, now, attempt, sampled)
             reseed(seed, step.number, f"operate {attempt}")
             for operator in self._operators:
-                name, before, groups = (
-                    operator.plugin.name,
-                    groups,
-                    _operate(operator, groups, step),
-                )
+                name, before = operator.plugin.name, groups
+                groups = _operate(operator, groups, step)
                 sampled.removed[name] += len(before) - len(groups)
                 self.desk.tell("operated", now.number, name, before, groups)
             sampled.accepted += groups

@@ -12,7 +12,7 @@ from graftwork.errors import OptionError, PluginError
 from graftwork.manager import Hooks
 from graftwork.records import Step, Task
 from graftwork.run.online.schedule import Schedule
-from graftwork.run.options import Settings
+from graftwork.run.options.settings import Settings
 from graftwork.run.randomness import reseed
 
 

@@ -1,6 +1,5 @@
 """A run's folders `weights/version-N`, which samplers load. Each appears whole or not at all."""
 
-import re
 import shutil
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from graftwork.run.storage.files import (
     DRAFT,
     flush,
     new_draft,
+    numbered,
     read_stamped,
     write_stamped,
     writing,
@@ -26,8 +26,7 @@ _STAMP = "version.json"
 
 
 def versions_in(folder: Path) -> dict[int, Path]:
-    named = ((re.fullmatch(r"version-(\d+)", path.name), path) for path in folder.glob("version-*"))
-    return dict(sorted((int(match[1]), path) for match, path in named if match))
+    return numbered(folder, "version")
 
 
 def lineage_of(path: Path) -> int:

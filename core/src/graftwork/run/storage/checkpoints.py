@@ -1,7 +1,6 @@
 """The `checkpoint-N` folders of a run. Each appears whole, by one rename, or not at all."""
 
 import json
-import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ from graftwork.run.storage.files import (
     DRAFT,
     flush,
     new_draft,
+    numbered,
     read_stamped,
     write_stamped,
     writing,
@@ -31,8 +31,7 @@ _DAMAGED = "Restore it, or delete that checkpoint to go on from the one before."
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
     """By step, in order."""
-    named = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.iterdir())
-    return dict(sorted((int(match[1]), path) for match, path in named if match))
+    return numbered(folder, "checkpoint")
 
 
 def manifest(path: Path) -> dict[str, Any]:
@@ -42,6 +41,13 @@ def manifest(path: Path) -> dict[str, Any]:
         if not (path / name).is_file() or (path / name).stat().st_size != size:
             raise OptionError(f"{path / name} is missing or not of its size.\n{_DAMAGED}")
     return content
+
+
+def last_checkpoint(folder: Path) -> Path | None:
+    for path in reversed(checkpoints_in(folder).values()):
+        manifest(path)
+        return path
+    return None
 
 
 def read_state(path: Path, device: torch.device) -> dict[str, Any]:

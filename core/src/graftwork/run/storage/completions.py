@@ -10,7 +10,7 @@ from typing import Any
 from graftwork.backends import Outcome
 from graftwork.errors import OptionError, TrainingError
 from graftwork.model.processes import Processes
-from graftwork.run.online.examiner import PassMark
+from graftwork.run.evaluation.examiner import PassMark
 from graftwork.run.storage.files import FORMAT_VERSION
 
 Keep = Callable[[int | None, PassMark, list[Outcome]], None]

@@ -12,15 +12,15 @@ from graftwork.algorithm import Model
 from graftwork.errors import ModelError, OptionError
 from graftwork.model.loading import Loader, is_name
 from graftwork.model.network import Network
-from graftwork.run.adaptation import Adaptation
-from graftwork.run.best import Best
+from graftwork.run.evaluation.best import Best
 from graftwork.run.models import Models
-from graftwork.run.options import EvaluationOptions, Settings
-from graftwork.run.recipe import load_algorithm, options_class
+from graftwork.run.options.adaptation import Adaptation
+from graftwork.run.options.recipe import load_algorithm, options_class
+from graftwork.run.options.settings import EvaluationOptions, Settings
+from graftwork.run.options.values import build
 from graftwork.run.storage.checkpoints import checkpoints_in, manifest
 from graftwork.run.storage.files import read_stamped
 from graftwork.run.storage.folder import read_metrics
-from graftwork.run.values import build
 
 _OF_THE_LOSS = (
     *("max_length", "split_long_text", "train_template_ending", "batch_size"),

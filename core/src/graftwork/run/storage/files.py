@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -39,6 +40,12 @@ def flush(*paths: Path) -> None:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def numbered(folder: Path, stem: str) -> dict[int, Path]:
+    """A folder's `STEM-N`, in the order of N."""
+    named = ((re.fullmatch(rf"{stem}-(\d+)", path.name), path) for path in folder.glob(f"{stem}-*"))
+    return dict(sorted((int(match[1]), path) for match, path in named if match))
 
 
 def new_draft(folder: Path) -> Path:

@@ -11,10 +11,10 @@ import importlib_metadata as metadata
 
 from graftwork.data.dataset import Dataset
 from graftwork.errors import OptionError
-from graftwork.run.adaptation import changed_fields
 from graftwork.run.online.reward_funcs import has_options
-from graftwork.run.options import ProcessOptions, SavingOptions
-from graftwork.run.recipe import Recipe
+from graftwork.run.options.adaptation import changed_fields
+from graftwork.run.options.recipe import Recipe
+from graftwork.run.options.settings import ProcessOptions, SavingOptions
 
 _LIBRARIES = ("graftwork", "torch", "transformers", "tokenizers", "peft")
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from graftwork.model.attention import Kernel, additive
-from graftwork.model.bags import PAGE, Bags
 from graftwork.model.blocks import TreeLayout
+from graftwork.model.sampling.bags import PAGE, Bags
 from graftwork.model.tree import Branch, Tree
 from graftwork.transfer import put
 

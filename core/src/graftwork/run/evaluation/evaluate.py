@@ -13,15 +13,15 @@ import torch
 from graftwork.errors import OptionError, TrainingError
 from graftwork.model.hardware import choose_device
 from graftwork.model.processes import join, launched
-from graftwork.run import options as groups
 from graftwork.run.assembly import Assembly
-from graftwork.run.measuring import measure
+from graftwork.run.evaluation.measuring import measure
+from graftwork.run.evaluation.summary import Evaluation, headline
 from graftwork.run.online.inline import event_loop
-from graftwork.run.recipe import Recipe, option_layers, resolve
+from graftwork.run.options import settings as groups
+from graftwork.run.options.recipe import Recipe, option_layers, resolve
+from graftwork.run.options.values import build
 from graftwork.run.storage.completions import completions_file
 from graftwork.run.storage.earlier import Earlier
-from graftwork.run.summary import Evaluation, headline
-from graftwork.run.values import build
 from graftwork.terminal import say
 
 

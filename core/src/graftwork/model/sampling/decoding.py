@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from graftwork.model import graphs
-from graftwork.model.cache import Cache, DecodeLayout, PrefillLayout
 from graftwork.model.copies import Forwards, forwarded, replaced
-from graftwork.model.frozen import frozen_layers
 from graftwork.model.network import Network
 from graftwork.model.packing import pack
-from graftwork.model.sampling import Request, Sampling
-from graftwork.model.slots import Slots
+from graftwork.model.sampling import graphs
+from graftwork.model.sampling.cache import Cache, DecodeLayout, PrefillLayout
+from graftwork.model.sampling.draws import Request, Sampling
+from graftwork.model.sampling.frozen import frozen_layers
+from graftwork.model.sampling.slots import Slots
 from graftwork.model.tree import Path, build_tree
 from graftwork.transfer import put
 
@@ -67,10 +67,8 @@ class TreeDecoder:
         # A graph has fixed shapes, so it runs idle slots too. No row ever fills the last column.
         rows = min(_power_of_two(len(inputs), 16), cache.slots)
         inputs += [(0, 0, cache.capacity - 1, 0, 0)] * (rows - len(inputs))
-        length, shape = (
-            min(_power_of_two(length, 256), cache.capacity),
-            (cache.slots, cache.capacity),
-        )
+        length = min(_power_of_two(length, 256), cache.capacity)
+        shape = cache.slots, cache.capacity
         return self._graphs(self._advance, put(inputs, device), length, shape)[: len(self.rows)]
 
     def _advance(self, inputs: Tensor, length: int) -> Tensor:

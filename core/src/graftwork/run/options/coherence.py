@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from graftwork.errors import OptionError
-from graftwork.run.options import OnlineOptions, SamplingOptions, Settings
+from graftwork.run.options.settings import OnlineOptions, SamplingOptions, Settings
 
 if TYPE_CHECKING:
-    from graftwork.run.recipe import Recipe
+    from graftwork.run.options.recipe import Recipe
 
 _LOADING_OPTIONS = {
     "dtype": "Use precision.",

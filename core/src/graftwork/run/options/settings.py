@@ -6,8 +6,8 @@ from typing import Any, Literal, cast
 import attrs
 from attrs.validators import ge, gt, le, lt, optional
 
-from graftwork.run.online.options import OnlineOptions as OnlineOptions
-from graftwork.run.online.options import SamplingOptions as SamplingOptions
+from graftwork.run.options.online import OnlineOptions as OnlineOptions
+from graftwork.run.options.online import SamplingOptions as SamplingOptions
 
 
 def _is_encoding(_: Any, __: Any, name: str) -> None:

@@ -8,9 +8,9 @@ from graftwork.data.dataset import Dataset
 from graftwork.manager import Plugin, blame
 from graftwork.model.processes import Processes
 from graftwork.records import Group, Step
+from graftwork.run.evaluation.examiner import Examiner
 from graftwork.run.feed import Feed
 from graftwork.run.metrics import Means, losses
-from graftwork.run.online.examiner import Examiner
 from graftwork.run.trainer import Trainer
 
 

@@ -11,11 +11,11 @@ from graftwork.data.parsers import prompt_rows
 from graftwork.errors import OptionError, PluginError, suggest
 from graftwork.manager import Plugin, blame, load_plugin
 from graftwork.registry import BACKENDS
-from graftwork.run.coherence import check_options, check_sampling
 from graftwork.run.online.reward_funcs import has_options, load_reward
 from graftwork.run.online.schedule import Schedule, make_schedule
-from graftwork.run.options import OnlineOptions, SamplingOptions, Settings
-from graftwork.run.values import build, convert, option_types, read_config
+from graftwork.run.options.coherence import check_options, check_sampling
+from graftwork.run.options.settings import OnlineOptions, SamplingOptions, Settings
+from graftwork.run.options.values import build, convert, option_types, read_config
 
 _ELSEWHERE = {
     "per_device_train_batch_size": "Use batch_size: the rows of a whole step.",

@@ -4,8 +4,8 @@ from itertools import count
 
 import attrs
 
-from graftwork.model.cache import Cache
-from graftwork.model.sampling import Request
+from graftwork.model.sampling.cache import Cache
+from graftwork.model.sampling.draws import Request
 from graftwork.model.tree import Path
 from graftwork.records import shared_length
 

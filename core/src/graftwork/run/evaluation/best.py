@@ -5,7 +5,7 @@ from math import isfinite
 from typing import Any
 
 from graftwork.errors import OptionError, suggest
-from graftwork.run.options import EvaluationOptions
+from graftwork.run.options.settings import EvaluationOptions
 
 
 class Best:

@@ -12,8 +12,8 @@ from graftwork.errors import OptionError
 from graftwork.model import quantised
 from graftwork.model.adapters import is_adapted
 from graftwork.model.loading import Loader
-from graftwork.run.recipe import Recipe
-from graftwork.run.values import Words, convert, read_config
+from graftwork.run.options.recipe import Recipe
+from graftwork.run.options.values import Words, convert, read_config
 
 _LORA_FIELDS = {
     "lora_r": "r",

@@ -9,7 +9,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from graftwork.run import notebook
+from graftwork.run.watching import notebook
 from graftwork.terminal import harmless, is_heard, say
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ def progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, float]], 
         text = "  ".join([f"step {step}/{total}", f"{name} {metrics[name]:.4g}", *evaluated])
         if show:
             show(step, f"{text}  {left} left")
-        elif step in (done + 1, total) or now - shown >= LOG_EVERY:
+        elif figures or step in (done + 1, total) or now - shown >= LOG_EVERY:
             shown = now
             say(f"{text}  {left} left")
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from graftwork.errors import GraftworkError, TrainingError, describe
-from graftwork.model.decoding import Decoder, PlainDecoder, TreeDecoder
 from graftwork.model.hardware import autocast
 from graftwork.model.network import Network
 from graftwork.model.packing import BUDGET
-from graftwork.model.sampling import Request, Sampling
+from graftwork.model.sampling.decoding import Decoder, PlainDecoder, TreeDecoder
+from graftwork.model.sampling.draws import Request, Sampling
 from graftwork.model.tree import Path
 from graftwork.records import Turn
 

@@ -16,7 +16,7 @@ from graftwork.model.loading import is_name
 from graftwork.model.network import Network
 from graftwork.run.assembly import Assembly
 from graftwork.run.engines import make_engine
-from graftwork.run.evaluation import Evaluator, HeldOutLoss
+from graftwork.run.evaluation.evaluator import Evaluator, HeldOutLoss
 from graftwork.run.feed import Feed
 from graftwork.run.models import router_coefficient
 from graftwork.run.online.sides import local_examiner, local_samplers

@@ -16,12 +16,12 @@ from graftwork.backends import Outcome
 from graftwork.data.dataset import Dataset
 from graftwork.errors import OptionError, TrainingError, suggest
 from graftwork.records import Group, Rollout, Step, Task
+from graftwork.run.evaluation.estimates import pass_at, reward_interval, usual_ks, wilson
 from graftwork.run.metrics import Means
-from graftwork.run.online.estimates import pass_at, reward_interval, usual_ks, wilson
 from graftwork.run.online.explorer import Tell, groups_of
 from graftwork.run.online.rewards import summarise
-from graftwork.run.options import Settings
-from graftwork.run.progress import LOG_EVERY, bar
+from graftwork.run.options.settings import Settings
+from graftwork.run.watching.progress import LOG_EVERY, bar
 from graftwork.terminal import say
 
 TOTAL = "reward"

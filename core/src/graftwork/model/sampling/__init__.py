@@ -1,0 +1,1 @@
+"""The run's own sampler; start with `sampler.py`."""

@@ -1,0 +1,1 @@
+"""From flags, YAML and keywords to a checked recipe."""
