@@ -17,7 +17,7 @@ import graftwork as gw
 import graftwork.testing
 from graftwork import backends, hookspecs
 from graftwork.cli.main import main
-from graftwork.run.options import Settings
+from graftwork.run.options.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"

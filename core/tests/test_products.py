@@ -8,6 +8,7 @@ import tiny
 import torch
 from scripted import Watcher, varied
 
+import graftwork as gw
 from graftwork.model import hardware, logits, onednn, products
 from graftwork.scores import Reading
 
@@ -18,6 +19,12 @@ MODELS = {
     "biases": lambda: tiny.model(tie_word_embeddings=False, attention_bias=True, mlp_bias=True),
     "lora": lambda: peft.get_peft_model(
         tiny.model(), peft.LoraConfig(init_lora_weights=False, target_modules="all-linear")
+    ).eval(),
+    "lora on a parameter": lambda: peft.get_peft_model(
+        tiny.model(),
+        peft.LoraConfig(
+            init_lora_weights=False, target_modules=["q_proj"], target_parameters=["up_proj.weight"]
+        ),
     ).eval(),
 }
 
@@ -78,6 +85,30 @@ def test_the_reference_rounds_exactly_as_the_policy_does(train, precision, adapt
     rows = [{"prompt": "q", "chosen": "yes" * n, "rejected": "no"} for n in (1, 5)]
     (line,) = train("dpo", rows, precision=precision, use_peft=adapter).metrics
     assert line["rewards/chosen"] == line["rewards/rejected"] == 0 < line["grad_norm"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_packed_weights_sample_from_the_policy(train, name):
+    model, watcher = MODELS[name](), Watcher()
+    before = copy.deepcopy(model)
+    options = {"max_completion_length": 6, "reward_funcs": varied, "plugins": [watcher]}
+    train("grpo", [{"prompt": "q"}], model=model, **options)
+    (turn,) = watcher.rollouts[0].turns
+    tiny.close(turn.logprobs, tiny.logprobs(before, turn.context_ids, turn.sampled_ids), 3e-5)
+
+
+def test_a_hook_may_score_in_inference_mode(train):
+    model, found = tiny.model(), []
+    expected = tiny.logprobs(model, [9], [20, 21])
+
+    class Scoring:
+        @gw.hookimpl
+        def graftwork_setup(self, score):
+            with torch.inference_mode():
+                found.append(score([gw.Sequence([9, 20, 21], [0, 1, 1])]).logprobs)
+
+    train("sft", DATASET, model=model, precision="bf16", plugins=[Scoring()])
+    tiny.close(found[0], expected, 0.05)
 
 
 def test_packed_weights_in_bf16_are_those_of_the_last_update(train):

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from scripted import Watcher, varied
+from scripted import Scripted, Watcher, varied
 
 import graftwork as gw
 from graftwork.model import hardware
@@ -70,6 +70,18 @@ def test_a_draw_is_the_token_whose_share_of_the_unit_line_holds_it(width):
     draws = [1 - np.random.default_rng(seed).random() for seed in range(500)]
     expected = np.searchsorted(logits.double().softmax(-1).cumsum(-1).numpy(), draws)
     assert [request.ids[0] for request in requests] == list(expected)
+
+
+def test_the_gap_between_sampler_and_trainer_is_logged_while_the_policy_is_unchanged(
+    rollouts, train
+):
+    name, rows = "sampling/sampling_logp_difference/mean", [{"prompt_ids": [9]}]
+    assert rollouts(top_k=2, temperature=0.5).run.metrics[0][name] < 1e-5
+    assert name not in rollouts(num_iterations=2, max_steps=2).run.metrics[1]
+    rows[0]["script"] = [([20, 21], 1), ([22], 0)]  # whose sampler says 0
+    (line,) = train("grpo", rows, rollout=Scripted(), microbatch_tokens=1).metrics
+    plain = [tiny.logprobs(tiny.model(), [9], ids) for ids, _ in rows[0]["script"]]
+    tiny.close(line[name], -torch.cat(plain).mean())
 
 
 def test_the_loss_scores_at_the_sampling_temperature(rollouts):

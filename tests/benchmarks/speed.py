@@ -48,7 +48,7 @@ def rate(runs):
 
 
 def search(job):
-    """Double the micro-batch while that helps, and then try the other ways with the best."""
+    """Double the micro-batch until it has twice not helped, and then try the other ways with the best."""
     work, rates = WORKS[job["work"]], {}
     sequences, is_cpu = work.sequences * job["scale"], job["device"] == "cpu"
 
@@ -70,12 +70,14 @@ def search(job):
         return best()
     for micro in (2**power for power in range(10) if sequences % 2**power == 0):
         attempt({"micro": micro})
-        if best()["micro"] < micro / (1 if is_cpu else 2):
+        if best()["micro"] < micro / 2:
             break
     if work.algorithm == "sft":
         attempt({"micro": min(best()["micro"] * 2, sequences), "padding_free": True})
         for length in (512, 1024) if is_cpu else (1024, 4096):
             attempt({"micro": 1, "packing": True, "max_length": length})
+    if work.lora and job["precision"] == "bf16":  # only frozen weights can be in bf16 without loss
+        attempt(best() | {"model_init_kwargs": {"dtype": "bfloat16"}})
     if work.algorithm == "grpo":
         # Left to itself on a CPU, it fails to size its cache.
         sizes = {"num_blocks": 64, "max_batch_tokens": 512, "auto_switch_to_flash": False}

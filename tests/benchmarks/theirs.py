@@ -69,12 +69,16 @@ def sample(work, rows, steps, job, tokenizer, bf16_weights=False, **settings):
     for step in range(steps):
         prompts = [prompt_ids(tokenizer, row["prompt"]) for row in rows[step::steps][: work.batch]]
         inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
-        length, start = work.completion if step else 8, now()
+        # On a GPU, a static cache is compiled for its length.
+        length, start = work.completion if step or job["device"] != "cpu" else 8, now()
         with torch.autocast(job["device"], torch.bfloat16, enabled=mixed):
             output = model.generate(
                 **inputs.to(job["device"]),
                 do_sample=True,
                 top_k=0,
+                top_p=1.0,
+                temperature=1.0,
+                repetition_penalty=1.0,
                 num_return_sequences=GENERATIONS,
                 max_new_tokens=length,
                 **settings,

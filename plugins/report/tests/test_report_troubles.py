@@ -99,8 +99,9 @@ def test_too_high_a_learning_rate_collapses_entropy_and_the_kl_runs_away(
     assert found[KL] == [weight, "learning_rate", "reward_funcs"]
 
 
-def test_a_sampler_with_other_logprobs_disagrees(online, troubles):
-    run = online(gap=0.3, sampler_correction="token_truncate", max_steps=1)
+@pytest.mark.parametrize("correction", ["none", "token_truncate"])
+def test_a_sampler_with_other_logprobs_disagrees(online, troubles, correction):
+    run = online(gap=0.3, sampler_correction=correction, max_steps=1)
     assert troubles(run) == {SAMPLER: ["rollout", "sampler_correction"]}
 
 

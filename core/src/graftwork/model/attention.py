@@ -36,7 +36,7 @@ class Kernel:
                 folded = query.reshape(rows, -1, repeats, size)
                 output = F.scaled_dot_product_attention(folded, key, value, mask, scale=self.scale)
                 return output.reshape(rows, heads, 1, -1)
-            if mask is not None and query.device.type != "cpu":  # no fused kernel does both there
+            if not query.is_cpu:  # where shared heads have no fused kernel with a mask, or in fp32
                 key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
             return F.scaled_dot_product_attention(
                 query, key, value, mask, is_causal=mask is None, scale=self.scale, enable_gqa=True
@@ -101,7 +101,9 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     kernel = Kernel(scaling, attention_mask.window, softcap, s_aux)
-    # Under autocast, rotary embeddings leave queries and keys in fp32.
+    # Under autocast, rotary embeddings leave queries and keys in fp32, and 4-bit layers values too.
+    if torch.is_autocast_enabled(value.device.type):
+        value = value.to(torch.get_autocast_dtype(value.device.type))
     output = attention_mask.layout.attend(query.to(value.dtype), key.to(value.dtype), value, kernel)
     return output.transpose(1, 2).contiguous(), None
 

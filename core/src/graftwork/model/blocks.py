@@ -83,7 +83,7 @@ class TreeLayout:
         allowed = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
         if window is not None:
             allowed &= depths[queries, None] - window < depths[keys]
-        return additive(put(allowed, like.device), like.dtype)
+        return additive(put(allowed, like.device), torch.float32 if like.is_cpu else like.dtype)
 
 
 def _gathered(states: Tensor, nodes: Tensor) -> Tensor:
@@ -97,7 +97,6 @@ def _attend(
     if query.is_cpu and query.dtype == torch.bfloat16:
         # The backward kernel is faster in fp32, and a reference must round as the policy does.
         with torch.autocast("cpu", enabled=False):
-            mask = None if mask is None else mask.float()
             return _attend(kernel, query.float(), key.float(), value.float(), mask).bfloat16()
     if mask is None and (ancestors := key.shape[2] - query.shape[2]):
         return kernel(F.pad(query, (0, 0, ancestors, 0)), key, value, None)[:, :, ancestors:]

@@ -30,7 +30,7 @@ class Products:
         }
         self._rounded: dict[nn.Module, Tensor] | None = None
         self._adds = False
-        self._last: tuple[Tensor, int, Tensor] | None = None
+        self._last: tuple[Tensor, int | None, Tensor] | None = None
 
     @contextmanager
     def step(self, *, keeps: bool, adds: bool) -> Iterator[None]:
@@ -59,7 +59,8 @@ class Products:
 
     def _forward(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
         weight, bias = layer.weight, layer.bias
-        if not inputs.numel():  # an expert that no token chose
+        # An expert that no token chose; or a weight that an adapter has parametrised for this call.
+        if not inputs.numel() or type(layer) is not nn.Linear:
             return F.linear(inputs, weight, bias)
         factors = inputs.detach(), weight.detach(), None if bias is None else bias.detach()
         if torch.is_autocast_enabled("cpu"):
@@ -67,9 +68,9 @@ class Products:
             if layer not in rounded:
                 rounded[layer] = factors[1].bfloat16()
             # Queries, keys and values come from one input, which is rounded and kept once.
-            last = self._last
-            if last is None or last[0] is not inputs or last[1] != inputs._version:
-                last = self._last = inputs, inputs._version, factors[0].bfloat16()
+            last, version = self._last, None if inputs.is_inference() else inputs._version
+            if last is None or last[0] is not inputs or version is None or last[1] != version:
+                last = self._last = inputs, version, factors[0].bfloat16()
             factors = last[2], rounded[layer], None if factors[2] is None else factors[2].bfloat16()
         output: Tensor = _Linear.apply(inputs, weight, bias, factors, self._may_add(weight))  # type: ignore[no-untyped-call]
         return output

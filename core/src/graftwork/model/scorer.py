@@ -104,7 +104,8 @@ class Scorer(nn.Module):
                     if router:
                         results[ROUTER_LOSS] = network.router_loss(states[name])
 
-            for reading in readings:
+            # Those with a gradient first: autocast may keep a weight's cast that has none.
+            for reading in sorted(readings, key=lambda reading: reading not in differentiable):
                 if reading.field in _CLASSIFIER_FIELDS:
                     (name,) = reading.models
                     before = reading.field == "values"

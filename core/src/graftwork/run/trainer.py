@@ -3,6 +3,7 @@
 from math import nan
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,9 @@ from graftwork.run.objective import LOGPROBS, OLD_LOGPROBS, Objective, Plan, act
 from graftwork.run.reference import REFERENCE_LOGPROBS, Memory
 from graftwork.scores import Reading
 from graftwork.terms import Loss
+from graftwork.transfer import put
+
+GAP = "sampling/sampling_logp_difference/mean"
 
 
 @attrs.frozen(eq=False)
@@ -58,11 +62,7 @@ class Trainer:
 
         Where there are none, as in an expert's rows or a corrected answer, the present policy's.
         """
-        given: list[float] = []
-        for sequence in work.batch.sequences:
-            own = sequence.extras.get(FULL_LOGPROBS, sequence.extras.get("sampler_logprobs", nan))
-            given += own if isinstance(own, tuple) else [own] * sequence.num_trained
-        old = torch.tensor(given, device=work.batch.ids.device)
+        old = put(_sampled(work.batch), work.batch.ids.device)
         if old.isnan().any():
             old = torch.where(old.isnan(), self.freeze(work, steps).old_logprobs, old)  # type: ignore[arg-type]
         return attrs.evolve(work, old_logprobs=old)
@@ -137,6 +137,8 @@ class Trainer:
                 if learn:
                     self._engine.backward(total)
             metrics.take(loss)
+            if learn and old is None and part and LOGPROBS in results and GAP not in loss.metrics:
+                _compare(micro, results[LOGPROBS].detach(), metrics)
         return strayed
 
     def _score(
@@ -174,3 +176,20 @@ class Trainer:
                 f"{', '.join(loss.terms)} for a part of it.\nReturn the same terms always."
             )
         return loss
+
+
+def _sampled(batch: Batch) -> np.ndarray:
+    """[T] The sampler's log-probs before top-k and top-p; NaN where there are none."""
+    given: list[float] = []
+    for sequence in batch.sequences:
+        own = sequence.extras.get(FULL_LOGPROBS, sequence.extras.get("sampler_logprobs", nan))
+        given += own if isinstance(own, tuple) else [own] * sequence.num_trained
+    return np.array(given, np.float32)
+
+
+def _compare(micro: Batch, logprobs: Tensor, metrics: Means) -> None:
+    """Log how far the sampler was from the policy, which has not changed since."""
+    if "sampler_logprobs" in micro.extras:
+        given = _sampled(micro)
+        gaps = (logprobs - put(given, logprobs.device)).abs()
+        metrics.add(GAP, gaps.nansum(), int((~np.isnan(given)).sum()))

@@ -81,7 +81,7 @@ def exo_pair(pairs: Pairs, options: Options) -> Tensor:
     """KL(the policy's preference || the smoothed label), from EXO (arXiv:2402.00856)."""
     z, flip = margin(pairs, options), options.label_smoothing
     preference = F.logsigmoid(torch.stack([z, -z], 1))  # [E, 2]
-    label = z.new_tensor([1 - flip, flip]).log()
+    label = torch.stack([torch.full_like(z, 1 - flip), torch.full_like(z, flip)], 1).log()
     return (preference.exp() * (preference - label)).sum(1)
 
 
@@ -122,8 +122,8 @@ def bco_pair(pairs: Pairs, options: Options) -> Tensor:
 
 def sppo_hard(pairs: Pairs, options: Options) -> Tensor:
     """Draws the rewards to 1/2 and -1/2: SPPO with hard labels (arXiv:2405.00675)."""
-    targets = pairs.log_ratios.new_tensor([0.5, -0.5]) / options.beta
-    return (pairs.log_ratios - targets).square().sum(1)
+    (chosen, rejected), target = pairs.log_ratios.unbind(1), 0.5 / options.beta
+    return (chosen - target).square() + (rejected + target).square()
 
 
 def apo_zero(pairs: Pairs, options: Options) -> Tensor:

@@ -226,8 +226,12 @@ def _sampler(run: Run) -> _Finding:
         advice["sampler_tolerance"] = "Raise it only if the sampler is meant to differ."
         return "found", "The run stopped when it compared the log-probs of the two.", advice
     if not (gap := run.series.get("sampling/sampling_logp_difference/mean")):
-        how = " sampler_correction would log it." if "sampler_correction" in options else ""
-        return "unknown", f"The gap between their log-probs is not logged.{how}", {}
+        how = (
+            " sampler_correction logs it for reused ones too."
+            if "sampler_correction" in options
+            else ""
+        )
+        return "unknown", f"No step on fresh samples has logged the gap between them.{how}", {}
     gap, every = _compared(run, gap), run.series["completions/mean_length"]
     if not gap or gap.steps[-1] < every.steps[-every.window]:
         return "unknown", "The latest samples came from older weights, and cannot be compared.", {}
@@ -237,7 +241,7 @@ def _sampler(run: Run) -> _Finding:
         return "clear", evidence, {}
     if options.get("rollout"):
         advice["rollout"] = "Check that it hands on each turn's ids and log-probs unchanged."
-    advice["sampler_correction"] = "Keep it on. A sequence's weight suffers most: use a token's."
+    advice["sampler_correction"] = "Turn it on, by token: a sequence's weight suffers most."
     return "found", f"{evidence} The samples are not quite those of the trained policy.", advice
 
 

@@ -24,13 +24,19 @@ def frozen_layers(model: nn.Module, precision: str, rows: int) -> Forwards:
             weight = layer.weight.detach().to(dtype)
             weight = onednn.packed(weight, rows) if packs else weight
             bias = None if layer.bias is None else layer.bias.detach().to(dtype)
-            forwards[layer] = partial(_apply, onednn.linear if packs else F.linear, weight, bias)
+            product = onednn.linear if packs else F.linear
+            forwards[layer] = partial(_apply, layer, product, weight, bias)
     return forwards
 
 
 def _apply(
-    product: Callable[..., Tensor], weight: Tensor, bias: Tensor | None, inputs: Tensor
+    layer: nn.Linear,
+    product: Callable[..., Tensor],
+    weight: Tensor,
+    bias: Tensor | None,
+    inputs: Tensor,
 ) -> Tensor:
-    if not inputs.numel():  # an expert that no token chose
-        return inputs.new_empty(*inputs.shape[:-1], weight.shape[0], dtype=weight.dtype)
+    # An expert that no token chose; or a weight that an adapter has parametrised for this call.
+    if not inputs.numel() or type(layer) is not nn.Linear:
+        return F.linear(inputs, layer.weight, layer.bias)
     return product(inputs.to(weight.dtype), weight, bias)

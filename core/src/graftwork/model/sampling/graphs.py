@@ -37,7 +37,8 @@ def record(function: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
     finally:
         main.wait_stream(side)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+    capture = torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local")
+    with torch.cuda.stream(side), capture:  # a capture that fails does not restore the stream
         output = function()
     return graph.replay, output
 

@@ -44,7 +44,8 @@ def flush(*paths: Path) -> None:
 
 def numbered(folder: Path, stem: str) -> dict[int, Path]:
     """A folder's `STEM-N`, in the order of N."""
-    named = ((re.fullmatch(rf"{stem}-(\d+)", path.name), path) for path in folder.glob(f"{stem}-*"))
+    paths = folder.iterdir() if folder.exists() else ()  # glob would hide a failure to list them
+    named = ((re.fullmatch(rf"{stem}-(\d+)", path.name), path) for path in paths)
     return dict(sorted((int(match[1]), path) for match, path in named if match))
 
 
