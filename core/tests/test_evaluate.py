@@ -41,10 +41,10 @@ def read(path):
 
 class Failing(Scripted):
     @gw.hookimpl
-    async def graftwork_rollout(self, task):
+    async def graftwork_rollout(self, task, step):
         if not task.row.columns["script"]:
             raise gw.DropRow("out of order")
-        return await super().graftwork_rollout(task)
+        return await super().graftwork_rollout(task, step)
 
 
 def test_the_loss_is_the_mean_over_all_tokens_and_no_weight_moves():

@@ -93,8 +93,8 @@ def test_help_lists_the_algorithms_own_options_and_defaults(command):
     _, dpo, _ = command("train dpo --help")
     assert "--beta  (default: 0.1)\n      How tightly" in dpo
     assert "--learning_rate  (default: 1e-06)" in dpo
-    assert "--reward_funcs" not in dpo
-    assert "--reward_funcs" in command("train grpo -h")[1]
+    assert "--num_iterations" not in dpo
+    assert "--num_iterations" in command("train grpo -h")[1]
     assert "Direct preference" in command("train --help")[1]
 
 

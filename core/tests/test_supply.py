@@ -67,10 +67,10 @@ class Flaky(Scripted):
         self.fails = fails
 
     @gw.hookimpl
-    async def graftwork_rollout(self, task):
+    async def graftwork_rollout(self, task, step):
         if self.fails(task.row.columns["n"]):
             raise gw.DropRow("the sandbox is down")
-        return await super().graftwork_rollout(task)
+        return await super().graftwork_rollout(task, step)
 
 
 def test_a_failed_task_is_named_and_replaced(train, capsys):

@@ -48,7 +48,7 @@ def rate(runs):
 
 
 def search(job):
-    """Double the micro-batch until it has twice not helped, and then try the other ways with the best."""
+    """Double the micro-batch until that has twice not helped; then try the other ways."""
     work, rates = WORKS[job["work"]], {}
     sequences, is_cpu = work.sequences * job["scale"], job["device"] == "cpu"
 
@@ -88,13 +88,14 @@ def search(job):
 
 def compare(job, tuned, args, limit):
     work, ours, best = WORKS[job["work"]], [], []
+    steps = args.steps or (work.steps if job["device"] == "cpu" else 10)
     for _ in range(args.rounds):
-        ours.append(measure(job, "ours", {}, args.steps))
-        best.append(measure(job, "theirs", tuned, args.steps))
+        ours.append(measure(job, "ours", {}, steps))
+        best.append(measure(job, "theirs", tuned, steps))
     plain = {"micro": min(8, work.sequences * job["scale"]), "gradient_checkpointing": True}
     plain = {} if work.algorithm == "sample" else plain
     try:
-        defaults = best if plain == tuned else [measure(job, "theirs", plain, args.default_steps)]
+        defaults = best if plain == tuned else [measure(job, "theirs", plain, 2)]
     except TrialError as error:
         print(error, file=sys.stderr)
         defaults = None
@@ -104,8 +105,8 @@ def compare(job, tuned, args, limit):
             f"{rate(runs):.0f} ({max(run['peak'] for run in runs) / 1e9:.1f})" if runs else "fails"
         )
 
-    steps = [step for run in ours for step in run["steps"] if "flops" in step]
-    shares = [step["flops"] / step["training_seconds"] / limit for step in steps]
+    trained = [step for run in ours for step in run["steps"] if "flops" in step]
+    shares = [step["flops"] / step["training_seconds"] / limit for step in trained]
     return [
         work.title,
         *map(figures, (ours, best, defaults)),
@@ -124,8 +125,7 @@ def arguments():
     add("--random", action="store_true", help="random weights: the model needs no weight files")
     add("--precision", default="auto", choices=["auto", "fp32", "bf16"], help="for both")
     add("--scale", type=int, default=1, help="multiplies the rows of a step, to fill a GPU")
-    add("--steps", type=int, default=4, help="in each process, the first of which warms up")
-    add("--default-steps", type=int, default=2, help="the same, for TRL's defaults")
+    add("--steps", type=int, help="in each process: by default 2 or 3 on a CPU, and else 10")
     add("--rounds", type=int, default=2, help="how often the two take turns; 0 only searches")
     add("--tuned", type=Path, help="a JSON file that keeps TRL's best settings between calls")
     args = parser.parse_args()

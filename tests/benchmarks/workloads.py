@@ -19,6 +19,8 @@ class Work:
     prompt: int = 0
     """Worked examples are put before the question, up to this many tokens."""
     lora: bool = False
+    steps: int = 3
+    """In each process on a CPU. The first warms up."""
 
     @property
     def sequences(self):
@@ -29,10 +31,12 @@ WORKS = {
     "sft": Work("SFT, 8 rows", "sft", 8),
     "lora": Work("SFT with LoRA, 8 rows", "sft", 8, lora=True),
     "dpo": Work("DPO, 4 pairs", "dpo", 4),
-    "grpo": Work("GRPO, 2 prompts x 8 x 128 tokens", "grpo", 2, completion=128),
-    "long": Work("GRPO, a 512-token prompt x 8 x 32 tokens", "grpo", 1, completion=32, prompt=512),
+    "grpo": Work("GRPO, 2 prompts x 8 x 128 tokens", "grpo", 2, completion=128, steps=2),
+    "long": Work(
+        "GRPO, a 512-token prompt x 8 x 32 tokens", "grpo", 1, completion=32, prompt=512, steps=2
+    ),
     "sample16": Work("Sampling, 16 rows x 128 tokens", "sample", 2, completion=128),
-    "sample64": Work("Sampling, 64 rows x 128 tokens", "sample", 8, completion=128),
+    "sample64": Work("Sampling, 64 rows x 128 tokens", "sample", 8, completion=128, steps=2),
 }
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 

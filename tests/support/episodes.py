@@ -19,14 +19,14 @@ class TwoTurns(Scripted):
     """Each answer goes on after its first token in a new context, which makes two sequences."""
 
     @gw.hookimpl
-    async def graftwork_rollout(self, task):
+    async def graftwork_rollout(self, task, step):
         def split(turn):
             for context, ids in ((PROMPT, turn.sampled_ids[:1]), ([7], turn.sampled_ids[1:])):
                 yield attrs.evolve(
                     turn, context_ids=context, sampled_ids=ids, logprobs=[0] * len(ids)
                 )
 
-        whole = await super().graftwork_rollout(task)
+        whole = await super().graftwork_rollout(task, step)
         return [attrs.evolve(rollout, turns=split(*rollout.turns)) for rollout in whole]
 
 

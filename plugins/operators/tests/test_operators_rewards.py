@@ -145,8 +145,8 @@ class Unrewarded(Scripted):
     """Where the script has no score, there is no reward at all."""
 
     @gw.hookimpl
-    async def graftwork_rollout(self, task):
-        rollouts = await super().graftwork_rollout(task)
+    async def graftwork_rollout(self, task, step):
+        rollouts = await super().graftwork_rollout(task, step)
         return [attrs.evolve(r, rewards={}) if r.rewards["script"] is None else r for r in rollouts]
 
 

@@ -37,7 +37,7 @@ def test_a_healthy_run_passes_all_five_checks(healthy, page, capsys, tmp_path):
 
 
 def test_what_was_not_measured_is_not_called_fine(online, page):
-    cards = page(online(max_steps=2)).one(".checks").all("li")
+    cards = page(online(max_steps=2, num_iterations=2)).one(".checks").all("li")
     assert [card.one(".pill").text for card in cards] == ["fine"] * 2 + ["not judged"] * 3
     assert "beta is 0" in cards[3].text
 

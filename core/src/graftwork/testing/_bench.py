@@ -13,6 +13,7 @@ import attrs
 import torch
 
 import graftwork as gw
+from graftwork.run.evaluation.evaluate import refused
 from graftwork.run.options.recipe import load_algorithm
 from graftwork.run.options.values import build, convert
 from graftwork.testing._models import tiny_model, tiny_tokenizer
@@ -173,8 +174,8 @@ class Bench:
     def evaluate(self) -> dict[str, float]:
         with self.subject.fresh() as reference:
             algorithm, options = self._options(reference, self._with_rows({}))
-            options.pop("save_steps", None)
-            return gw.evaluate(algorithm, **options)
+            idle = refused(has_algorithm=True)
+            return gw.evaluate(algorithm, **{n: v for n, v in options.items() if n not in idle})
 
     def train(self, *, without_it: bool = False, **changes: Any) -> Result:
         changes = self._with_rows(changes)

@@ -226,11 +226,7 @@ def _sampler(run: Run) -> _Finding:
         advice["sampler_tolerance"] = "Raise it only if the sampler is meant to differ."
         return "found", "The run stopped when it compared the log-probs of the two.", advice
     if not (gap := run.series.get("sampling/sampling_logp_difference/mean")):
-        how = (
-            " sampler_correction logs it for reused ones too."
-            if "sampler_correction" in options
-            else ""
-        )
+        how = " sampler_correction always does." if "sampler_correction" in options else ""
         return "unknown", f"No step on fresh samples has logged the gap between them.{how}", {}
     gap, every = _compared(run, gap), run.series["completions/mean_length"]
     if not gap or gap.steps[-1] < every.steps[-every.window]:
