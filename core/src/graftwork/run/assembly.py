@@ -47,6 +47,11 @@ class Assembly:
         self.hooks = wire(recipe, rewards)
         self.callbacks = Callbacks(() if is_explorer else settings.callbacks)
         self.trackers = Trackers(() if is_explorer else settings.report_to, settings.run_name)
+        if settings.learner is not None:  # first, or they would be judged by this machine's device
+            for name in (name for name in LOCAL_OPTIONS if name in recipe.given):
+                raise OptionError(
+                    f"{name} would have no effect: a learner has the model. Remove it."
+                )
         self.device = choose_device(launched() if is_explorer else processes.count)
         self.precision = choose_precision(settings.precision, self.device)
 
@@ -107,8 +112,6 @@ class Assembly:
         )
 
     def _check_remote(self, loader: Loader, processes: int) -> None:
-        for name in (name for name in LOCAL_OPTIONS if name in self.recipe.given):
-            raise OptionError(f"{name} would have no effect: a learner has the model. Remove it.")
         check_models(self.models.declared)
         model = self.settings.model
         if not is_name(model) or loader.adapter(model) or self.models.new_ids or processes > 1:
