@@ -2,6 +2,7 @@
 
 It first searches for TRL's best settings. Then Graftwork with its defaults and TRL with those take
 turns, each time in a fresh process. A figure is the median of all steps but each process's first.
+The ratio is to the faster of TRL's two columns.
 """
 
 import argparse
@@ -110,7 +111,7 @@ def compare(job, tuned, args, limit):
     return [
         work.title,
         *map(figures, (ours, best, defaults)),
-        f"{rate(ours) / rate(best):.1f}",
+        f"{rate(ours) / max(rate(best), rate(defaults or best)):.1f}",
         f"{median(shares):.0%}" if shares else "",
         " ".join(f"{name}={value}" for name, value in tuned.items()),
     ]
@@ -143,7 +144,7 @@ def main(args, scratch):
     limit = machine.pop("limit")
     shared = {"model": scratch if args.random else args.model, "data": args.data, **machine}
     tuned = json.loads(args.tuned.read_bytes()) if args.tuned and args.tuned.exists() else {}
-    print(f"{machine['device']}, {machine['precision']}: GEMM limit {limit / 1e9:.0f} GFLOP/s\n")
+    print(f"{machine['device']}, {machine['precision']}\n")
     print(
         "| Work | Graftwork | Their best | Their defaults | Ratio | Of the limit | Best settings |"
     )
@@ -156,7 +157,10 @@ def main(args, scratch):
             if args.tuned:
                 args.tuned.write_text(json.dumps(tuned, indent=1), encoding="utf-8")
         if args.rounds:
+            # On a shared machine, one reading can be low, and would flatter the share.
+            limit = max(limit, trial("machine", precision=args.precision)["limit"])
             print(f"| {' | '.join(compare(job, tuned[key], args, limit))} |", flush=True)
+    print(f"\nGEMM limit: {limit / 1e9:.0f} GFLOP/s")
 
 
 if __name__ == "__main__":
