@@ -65,7 +65,10 @@ def test_loss_and_gradient_norm_equal_trls(both):
 def test_each_loss_and_option_equals_trls_on_one_batch_though_ours_is_split(both, case):
     # At a larger beta every pair soon clears the hinge, and on a gradient of 0 only TRL moves.
     beta = 0.1 if case.get("loss_type") == ["hinge"] else 0.3
-    peer.same(*both({"beta": beta, **case}, batch_size=6, microbatch_tokens=1), METRICS)
+    # forward_kl is exponential: at a higher rate, rounding alone moves the third step by 1e-4.
+    rate = 3e-4 if case.get("f_divergence_type") == "forward_kl" else 1e-3
+    options = {"beta": beta, "learning_rate": rate, **case}
+    peer.same(*both(options, batch_size=6, microbatch_tokens=1), METRICS)
 
 
 def test_sft_equals_trls(both):
