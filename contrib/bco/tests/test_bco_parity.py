@@ -26,7 +26,8 @@ def test_loss_and_gradient_norm_equal_trls(
         encoder = transformers.AutoModel.from_pretrained(embedding_folder)
 
         def embed(input_ids, attention_mask):
-            hidden = encoder(input_ids, attention_mask).last_hidden_state
+            # TRL drops a row whose embedding's mean is the pad id, 0, as a normalised one's can be.
+            hidden = encoder(input_ids, attention_mask).last_hidden_state + 1e-5
             return (hidden * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True)
 
         options["min_density_ratio"] = 0.3
