@@ -29,7 +29,7 @@ def explore(run: Assembly, *, is_alone: bool) -> None:
     """Explore for a trainer. If it `is_alone`, nothing says that a trainer has been started."""
     settings, hooks, schedule = run.settings, run.hooks, run.recipe.schedule
     total, explorer = total_steps(settings, run.dataset), Explorer(hooks, run.encoder, settings)
-    with opened(run, "explore") as buffer, ExitStack() as stack:
+    with ExitStack() as last, opened(run, "explore") as buffer, ExitStack() as stack:
         assert buffer is not None
         if buffer.is_finished():
             say("The run has already finished.")
@@ -42,7 +42,8 @@ def explore(run: Assembly, *, is_alone: bool) -> None:
             set_seed(settings.seed)
             networks = run.models.load(run.precision, run.notify, only_policy=True)
             sampler = Resident(networks["policy"], local_samplers(run, networks["policy"]))
-        stack.enter_context(signals.deferred(announce=False))  # until the plugins are torn down
+        # Until the plugins are torn down and the buffer is closed, which is a write.
+        last.enter_context(signals.deferred(announce=False))
         _set_up(run, networks, stack)
         tasks = Tasks(hooks, run.dataset, settings, schedule, run.notify)
         begins = is_alone and networks  # another sampler needs the trainer's weights first
