@@ -51,30 +51,7 @@ def reprompt(
         if field == "prompt":
             sides.append("")
     with suppress(gw.DropRow):
-        ids = _surrounded(row, encoder, *sides)
+        ids = encoder.prompt_between(row, *sides)
         if len(ids) <= options.max_reprompt_len:
             return ids
     return None
-
-
-def _surrounded(row: gw.Row, encoder: gw.Encoder, before: str, after: str) -> tuple[int, ...]:
-    """The row's prompt, with text on both sides of the user's last message."""
-    messages, prompt = encoder.conversation(row), row.columns["prompt"]
-    is_text = messages is None and row.columns.get("prompt_ids") is None
-    if is_text and encoder.quote(prompt) == prompt:  # else it has been through a chat template
-        return encoder.prompt(gw.Row({"prompt": before + prompt + after})).sequences[0].ids
-    users = [index for index, message in enumerate(messages or []) if message["role"] == "user"]
-    if not messages or not users:
-        raise gw.DataError(
-            "the prompt has no user message to which the teacher's context could be added.\n"
-            "Give messages or plain text, not token ids or the output of a chat template."
-        )
-    content = messages[users[-1]]["content"]
-    if isinstance(content, str):
-        content = before + content + after
-    else:  # it has images
-        content = [{"type": "text", "text": before}, *content, {"type": "text", "text": after}]
-    messages[users[-1]] = {**messages[users[-1]], "content": content}
-    is_begun = messages[-1]["role"] == "assistant"
-    ending = {"continue_final_message" if is_begun else "add_generation_prompt": True}
-    return encoder.encode(encoder.render(messages, **encoder.template_arguments(row) | ending))

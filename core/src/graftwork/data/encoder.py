@@ -215,6 +215,28 @@ class Encoder:
             raise DropRow("the prompt leaves no room for an answer", needs=len(ids) + 1)
         return Row(columns, row.place, [Sequence(ids, [False] * len(ids))])
 
+    def prompt_between(self, row: Row, before: str, after: str) -> tuple[int, ...]:
+        """The ids of a task's prompt, with text on both sides of the user's last message."""
+        messages, prompt = self.conversation(row), row.columns["prompt"]
+        is_text = messages is None and row.columns.get("prompt_ids") is None
+        if is_text and self.quote(prompt) == prompt:  # else it has been through a chat template
+            return self.prompt(Row({"prompt": before + prompt + after})).sequences[0].ids
+        users = [index for index, message in enumerate(messages or []) if message["role"] == "user"]
+        if not messages or not users:
+            raise DataError(
+                "the prompt has no user message to which context could be added.\n"
+                "Give messages or plain text, not token ids or the output of a chat template."
+            )
+        content = messages[users[-1]]["content"]
+        if isinstance(content, str):
+            content = before + content + after
+        else:  # it has images
+            content = [{"type": "text", "text": before}, *content, {"type": "text", "text": after}]
+        messages[users[-1]] = {**messages[users[-1]], "content": content}
+        is_begun = messages[-1]["role"] == "assistant"
+        ending = {"continue_final_message" if is_begun else "add_generation_prompt": True}
+        return self.encode(self.render(messages, **self.template_arguments(row) | ending))
+
     def completion(self, row: Row, *, train_prompt: bool = False) -> list[Sequence]:
         """The row's answers and their stop tokens, trained, each after its prompt.
 
