@@ -1,17 +1,21 @@
-"""How a run wrote its prompts, noted in the one file that goes wherever its model goes."""
+"""How a run wrote its prompts: noted beside its tokenizer, and built into an export's template."""
 
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from graftwork.api.settings import CoreOptions
 from graftwork.data.encoder import Encoder
 from graftwork.data.report import Report
+from graftwork.model.chat_defaults import plain_template, with_defaults
+from graftwork.model.heads import LANGUAGE, head_of
 from graftwork.model.loading import is_name
-from graftwork.model.original import CHAT_FORM
+from graftwork.model.original import CHAT_FORM, Files
 from graftwork.model.saving import stamp
+from graftwork.model.tokenizer_files import with_processor_template, with_template
 from graftwork.run_folder.record import described
 
 
@@ -70,3 +74,51 @@ def stamp_form(
     if all(report.is_pretokenised for report in reports):
         del form["chat"]  # ids do not say
     stamp(model, encoder.tokenizer, described(options) | described(form))
+
+
+def _apply(tokenizer: Any, template: str, messages: list[Any]) -> str:
+    options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
+    return str(tokenizer.apply_chat_template(messages, **options))
+
+
+def _content(tokenizer: Any, template: str, text: str | None) -> Any:
+    """Some multimodal templates read only lists of parts, and pass over a string."""
+
+    def prints(content: Any) -> bool:
+        try:
+            return "Probe" in _apply(tokenizer, template, [{"role": "user", "content": content}])
+        except Exception:  # a template may raise anything
+            return False
+
+    if text is None or prints("Probe") or not prints([{"type": "text", "text": "Probe"}]):
+        return text
+    return [{"type": "text", "text": text}]
+
+
+def _added_bos(tokenizer: Any) -> str:
+    """The token that plain text was trained with in front of it, if any."""
+    ids = tokenizer.encode("a")
+    return str(tokenizer.bos_token) if ids[:1] == [tokenizer.bos_token_id] else ""
+
+
+def with_form(
+    files: Files, model: Any, tokenizer: Any, form: Mapping[str, Any]
+) -> tuple[Files, Any]:
+    """The tokenizer's and processor's `files` with the chat `form` built in, and the template."""
+    own = tokenizer.chat_template
+    named = dict(own) if isinstance(own, Mapping) else {"default": own} if own else {}
+    system, arguments = form.get("system_prompt"), form.get("chat_template_kwargs") or {}
+
+    def add_defaults(template: str) -> str:
+        return with_defaults(template, _content(tokenizer, template, system), arguments)
+
+    if head_of(model) == LANGUAGE and form and (form.get("chat") is False or not named):
+        plain = partial(plain_template, bos=_added_bos(tokenizer))
+        named = {name: plain(text) for name, text in (named or {"default": None}).items()}
+        files, detected = with_processor_template(files, plain), None
+    else:
+        detected = named.get("default")
+        named = {name: add_defaults(text) for name, text in named.items()}
+        files = with_processor_template(files, add_defaults)
+    template = named["default"] if named.keys() == {"default"} else named
+    return with_template(files, template, detected=detected), template or None

@@ -4,9 +4,8 @@ import gc
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,18 +13,17 @@ import attrs
 
 from graftwork.api.errors import OptionError
 from graftwork.config.convert import build
-from graftwork.model.chat_defaults import plain_template, restore_template, with_defaults
+from graftwork.model.chat_defaults import restore_template
 from graftwork.model.config_file import overrides
 from graftwork.model.hardware import DTYPES
-from graftwork.model.heads import LANGUAGE, head_of
+from graftwork.model.heads import LANGUAGE
 from graftwork.model.loading import Loader
-from graftwork.model.original import CHAT_FORM, Files, Source
+from graftwork.model.original import CHAT_FORM, Source
 from graftwork.model.saving import Saver, stored_overrides
-from graftwork.model.tokenizer_files import with_processor_template, with_template
 from graftwork.model.weights import Weights
 from graftwork.registry import discovery
 from graftwork.registry.manager import blame
-from graftwork.run_folder.chat_form import saved_form
+from graftwork.run_folder.chat_form import saved_form, with_form
 from graftwork.run_folder.files import writing
 from graftwork.run_folder.manifest import verify_model
 from graftwork.terminal.messages import say
@@ -122,7 +120,7 @@ def _write_merged(run: str | os.PathLike[str], weights: Weights, dtype: str, fol
     trained_in = Source(os.path.expanduser(run), loader).json("run.json").get("precision")
     usual = "bf16" if weights.four_bits else trained_in or "fp32"
     saver = Saver.prepare(model, tokenizer, run, loader)
-    files, tokenizer.chat_template = _with_form(saver.files, model, tokenizer, form)
+    files, tokenizer.chat_template = with_form(saver.files, model, tokenizer, form)
     read = model.state_dict().__getitem__
     saver = attrs.evolve(saver, files=files)
     saver.write(model, folder, DTYPES[usual if dtype == "auto" else dtype], read)
@@ -138,51 +136,3 @@ def _config_overrides(run: str | os.PathLike[str], loader: Loader) -> dict[str, 
     if stored_overrides(run, loader) or not recorded:  # loading applies the stored ones itself
         return {}
     return overrides(loader.config(run), recorded)
-
-
-def _apply(tokenizer: Any, template: str, messages: list[Any]) -> str:
-    options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
-    return str(tokenizer.apply_chat_template(messages, **options))
-
-
-def _content(tokenizer: Any, template: str, text: str | None) -> Any:
-    """Some multimodal templates read only lists of parts, and pass over a string."""
-
-    def prints(content: Any) -> bool:
-        try:
-            return "Probe" in _apply(tokenizer, template, [{"role": "user", "content": content}])
-        except Exception:  # a template may raise anything
-            return False
-
-    if text is None or prints("Probe") or not prints([{"type": "text", "text": "Probe"}]):
-        return text
-    return [{"type": "text", "text": text}]
-
-
-def _added_bos(tokenizer: Any) -> str:
-    """The token that plain text was trained with in front of it, if any."""
-    ids = tokenizer.encode("a")
-    return str(tokenizer.bos_token) if ids[:1] == [tokenizer.bos_token_id] else ""
-
-
-def _with_form(
-    files: Files, model: Any, tokenizer: Any, form: Mapping[str, Any]
-) -> tuple[Files, Any]:
-    """The tokenizer's and processor's `files` with the chat `form` built in, and the template."""
-    own = tokenizer.chat_template
-    named = dict(own) if isinstance(own, Mapping) else {"default": own} if own else {}
-    system, arguments = form.get("system_prompt"), form.get("chat_template_kwargs") or {}
-
-    def add_defaults(template: str) -> str:
-        return with_defaults(template, _content(tokenizer, template, system), arguments)
-
-    if head_of(model) == LANGUAGE and form and (form.get("chat") is False or not named):
-        plain = partial(plain_template, bos=_added_bos(tokenizer))
-        named = {name: plain(text) for name, text in (named or {"default": None}).items()}
-        files, detected = with_processor_template(files, plain), None
-    else:
-        detected = named.get("default")
-        named = {name: add_defaults(text) for name, text in named.items()}
-        files = with_processor_template(files, add_defaults)
-    template = named["default"] if named.keys() == {"default"} else named
-    return with_template(files, template, detected=detected), template or None
