@@ -305,7 +305,9 @@ def test_each_instance_of_a_task_is_a_row(inspect):
     instances = [{"input": "1", "output": "one"}, {"input": "2", "output": "two"}]
     found = inspect("sft", {"instruction": "Spell.", "instances": instances})
     assert trained(found) == ["one<|end|>", "two<|end|>"]
-    assert [row.place for _, row in found] == [f"the list, row 1, instance {n}" for n in (1, 2)]
+    assert [row.place for _, row in found] == [
+        f'the list, row 1, item {n} of "instances"' for n in (1, 2)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -341,7 +343,7 @@ def test_an_answer_that_only_looks_like_blocks_is_left_alone(inspect):
         ({"contents": [parts("user", {"inline_data": {}}, "What?")]}, 'type "inline_data"'),
         ({"messages": [user([{"image": {"format": "png"}}]), PLUM]}, "has an image, and"),
         ({"input": [Q, {"type": "web_search_call"}]}, 'type "web_search_call"'),
-        ({"contents": ["Fruit?"]}, 'item 1 of "contents" is text'),
+        ({"contents": ["Fruit?"]}, """item 1 of "contents" is 'Fruit"""),
         ({"contents": [parts("user", "q")], "completions": [{"score": 1}] * 2}, "is not a pair"),
         ({"messages": [Q], "rejected_response": "Brick."}, "End it with the chosen one"),
         (
@@ -353,6 +355,31 @@ def test_an_answer_that_only_looks_like_blocks_is_left_alone(inspect):
 def test_what_a_format_has_that_cannot_be_read_is_refused(inspect, row, message):
     with pytest.raises(gw.DataError, match=f"row 1: .*(\n.*)?{message}"):
         inspect("sft", row)
+
+
+def with_format(convert):
+    class Cards:
+        @gw.hookimpl
+        def graftwork_formats(self):
+            return [gw.RowFormat("a card", convert, needs=("query", "response"), unless=("skip",))]
+
+    return {"plugins": [Cards()]}
+
+
+def test_an_addons_format_comes_before_the_built_in_ones(inspect):
+    def backwards(row, use):
+        use.note("the card is turned over")
+        return {"prompt": row["response"], "completion": row["query"]}
+
+    rows = [{"Query": "a", "response": "b"}, {"query": "c", "response": "d", "skip": True}]
+    found = inspect("sft", rows, **with_format(backwards))
+    assert trained(found) == ["a<|end|>", "d<|end|>"]
+    assert {"read as a card", "the card is turned over"} <= {*found.report[0]["notes"]}
+
+
+def test_a_format_that_fails_is_named_with_the_row(inspect):
+    with pytest.raises(gw.PluginError, match='row 1: the format "a card" raised KeyError'):
+        inspect("sft", {"query": "a", "response": "b"}, **with_format(lambda row, use: row["x"]))
 
 
 @pytest.fixture

@@ -16,6 +16,8 @@ from .api.errors import OptionError as OptionError
 from .api.errors import PluginError as PluginError
 from .api.errors import TrainingError as TrainingError
 from .api.events import Event as Event
+from .api.formats import RowFormat as RowFormat
+from .api.formats import RowUse as RowUse
 from .api.functional import clipped_surrogate as clipped_surrogate
 from .api.functional import divergence as divergence
 from .api.functional import group_advantages as group_advantages

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from graftwork.api.batch import Batch
     from graftwork.api.events import Event
+    from graftwork.api.formats import RowFormat
     from graftwork.api.records import Example, Group, Rollout, Row, Sequence, Step, Task, Turn
     from graftwork.api.scores import ModelScores, Scores
     from graftwork.api.settings import Settings
@@ -115,6 +116,14 @@ def graftwork_teardown() -> None:
 
 def graftwork_dataset() -> object:
     """Return the run's `dataset`, so that the user gives none. Only one plugin may have it."""
+    raise NotImplementedError
+
+
+def graftwork_formats() -> abc.Sequence[RowFormat]:
+    """Return row formats to recognise in the run's datasets, before the built-in ones.
+
+    Every row is offered to each format in turn, as those before it have converted it.
+    """
     raise NotImplementedError
 
 

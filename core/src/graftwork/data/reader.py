@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from graftwork.api.errors import DataError, DropRow
+from graftwork.api.formats import RowFormat, RowUse
 from graftwork.api.records import Row
 from graftwork.data import arrow, duplicates, findings
 from graftwork.data.columns import (
@@ -23,13 +24,13 @@ from graftwork.data.columns import (
 )
 from graftwork.data.dataset import Parser
 from graftwork.data.findings import SHARED_PROMPT, Findings, Form
-from graftwork.data.formats import FORMATS, Use
 from graftwork.data.limits import MAX_CHARACTERS, TOO_LARGE, check_size
 from graftwork.data.media import Placeholders
 from graftwork.data.messages import ImageError, kind
 from graftwork.data.report import measure
 from graftwork.data.sources import Source
 from graftwork.data.store import Packed, pack
+from graftwork.registry.manager import blame
 
 _MEDIA = re.compile(
     r"(chosen_|rejected_)?(image|img|video|audio)s?(_(url|path|file|bytes|base64)s?|_?\d+)?"
@@ -66,26 +67,32 @@ Outcome = Kept | Dropped | str
 
 
 class RowReader:
-    """Reads one source. With `converts` false, columns are only renamed."""
+    """Reads one source, without the files that are named for one of the `held_out_splits`.
+
+    With `converts` false, columns are only renamed.
+    """
 
     def __init__(
         self,
         source: Source,
-        use: Use,
+        use: RowUse,
         parser: Parser,
         media: Placeholders,
         *,
+        formats: tuple[RowFormat, ...],
+        held_out_splits: Collection[str],
         converts: bool,
         skip_bad_rows: bool,
         keeps_originals: bool,
         defaults_version: int,
     ) -> None:
         switches = (converts, skip_bad_rows, keeps_originals)
-        self.settings = (source.columns, use, switches, defaults_version)
+        self.settings = (source.columns, use, formats, switches, defaults_version)
         """All that `parse` depends on, besides the parser. It is part of the cache's key."""
         self._source, self._use, self._converts = source, use, converts
         self._parser, self._skips, self._version = parser, skip_bad_rows, defaults_version
-        self._keeps_originals = keeps_originals
+        self._keeps_originals, self._held_out_splits = keeps_originals, held_out_splits
+        self._formats = formats if converts else ()
         self._mapped = {target: path for target, path in source.columns.items() if path}
         self._blanked = {fold(target) for target, path in source.columns.items() if not path}
         self._aside = set_aside_by(source.columns) | self._blanked
@@ -124,18 +131,16 @@ class RowReader:
 
     def values(self, remark: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
         """Each row's place, and its value or the `DataError` that stands for it."""
-        splits_instances = self._converts and not self._is_mapped("instances")
-        for place, value in self._source.read(remark, self._version, self._use.held_out_splits):
-            is_task = isinstance(value, Mapping) and isinstance(value.get("instruction"), str)
-            instances = value.get("instances") if is_task and splits_instances else None
-            if not isinstance(instances, list) or len(instances) < 2 or "output" in value:
-                yield place, value
-            elif len(instances) * len(value["instruction"]) > MAX_CHARACTERS:
-                yield place, DataError(TOO_LARGE)
+        needed = {name for form in self._formats for name in form.needs}
+        lists = [(f, f.splits) for f in self._formats if f.splits and not self._is_mapped(f.splits)]
+        for place, value in self._source.read(remark, self._version, self._held_out_splits, needed):
+            for form, name in lists if isinstance(value, Mapping) else ():
+                has_several = isinstance(value.get(name), list) and len(value[name]) > 1
+                if has_several and form.suits({n for n in value if _is_filled(value[n])}):
+                    yield from _split(place, value, name)
+                    break
             else:
-                copy = type(value) if isinstance(value, arrow.ArrowRow) else dict
-                for number, instance in enumerate(instances, 1):
-                    yield f"{place}, instance {number}", copy(value, instances=[instance])
+                yield place, value
 
     def _is_mapped(self, name: str) -> bool:
         """Whether `columns` says what to do with this column."""
@@ -159,7 +164,7 @@ class RowReader:
             self._refuse_media(value)
             if all(name in columns for name in _SAVED_COMPLETION):
                 self._read_saved_completion(columns)
-            self._convert(columns, is_arrow)
+            self._convert(columns, place, is_arrow)
             self._read_images(columns, place)
         return columns
 
@@ -198,15 +203,16 @@ class RowReader:
             findings.current().used_columns |= read.keys() & _IMAGES
         check_size([*{id(value): value for value in columns.values()}.values()])
 
-    def _convert(self, columns: Renamed, is_arrow: bool) -> None:
+    def _convert(self, columns: Renamed, place: str, is_arrow: bool) -> None:
         present = {n: v for n, v in columns.items() if n not in self._aside and _is_filled(v)}
-        for form in FORMATS:
-            if not present.keys() >= {*form.needs} or not present.keys().isdisjoint(form.unless):
+        for form in self._formats:
+            if not form.suits({*present}):
                 continue
             given = {n: present[n] for n in (*form.needs, *form.may_have) if n in present}
             if is_arrow:
                 given = {n: v if n in STRUCTURED else _without_nulls(v) for n, v in given.items()}
-            converted = form.convert(given, self._use)
+            with blame(f'{place}: the format "{form.name}"', form.convert, DropRow):
+                converted = form.convert(given, self._use)
             if converted is None:
                 continue
             # The `columns` option overrides a format.
@@ -291,6 +297,17 @@ class RowReader:
             if fold(str(name)) not in names and _is_filled(value)
             if not any(locate({fold(str(name)): 0}, path) for path in paths)
         ]
+
+
+def _split(place: str, row: Mapping[str, Any], name: str) -> Iterator[tuple[str, Any]]:
+    """A copy of the row for each item of its column `name`."""
+    repeated = sum(len(value) for value in row.values() if isinstance(value, str))
+    if len(row[name]) * repeated > MAX_CHARACTERS:
+        yield place, DataError(TOO_LARGE)
+        return
+    copy = type(row) if isinstance(row, arrow.ArrowRow) else dict
+    for number, item in enumerate(row[name], 1):
+        yield f'{place}, item {number} of "{name}"', copy({**row, name: [item]})
 
 
 def _folder_of(place: str) -> Path:

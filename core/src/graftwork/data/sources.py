@@ -16,7 +16,6 @@ from graftwork.data import arrow
 from graftwork.data.columns import KNOWN, TEMPLATE_COLUMNS, fold
 from graftwork.data.file_readers import extension, installed_extensions, opened, placed
 from graftwork.data.files import DOCUMENTS, find_files
-from graftwork.data.formats import FORMAT_COLUMNS
 from graftwork.registry import discovery
 
 _LATER_COLUMNS = ("context", "image", "images", *TEMPLATE_COLUMNS)
@@ -77,7 +76,11 @@ class Source:
         return self.streaming or not (isinstance(given, os.PathLike) or hasattr(given, "__len__"))
 
     def read(
-        self, remark: Callable[[str], None], defaults_version: int, held_out_splits: Collection[str]
+        self,
+        remark: Callable[[str], None],
+        defaults_version: int,
+        held_out_splits: Collection[str],
+        format_columns: Collection[str],
     ) -> Iterator[tuple[str, Any]]:
         """Each row's place, and its value or the `DataError` that stands for it."""
         given, split = self.path, self.split
@@ -97,7 +100,9 @@ class Source:
             given, split = _load_dataset(name, self.config, **arguments), None
         elif isinstance(given, str | os.PathLike):
             if not _is_saved_dataset(Path(given).expanduser()):
-                yield from self._read_files(remark, defaults_version, held_out_splits)
+                yield from self._read_files(
+                    remark, defaults_version, held_out_splits, format_columns
+                )
                 return
             given = _load_dataset(self.title)
 
@@ -122,9 +127,13 @@ class Source:
             yield f"{self.title}, row {number}", row
 
     def _read_files(
-        self, remark: Callable[[str], None], defaults_version: int, held_out_splits: Collection[str]
+        self,
+        remark: Callable[[str], None],
+        defaults_version: int,
+        held_out_splits: Collection[str],
+        format_columns: Collection[str],
     ) -> Iterator[tuple[str, Any]]:
-        wanted = _known_columns(self.columns)
+        wanted = {*_known_columns(self.columns), *format_columns}
         if defaults_version == 1:  # which knew fewer column names, and no held-out files
             wanted = {*KNOWN, *map(fold, self.columns.values())} - {*_LATER_COLUMNS}
             held_out_splits = ()
@@ -151,7 +160,7 @@ class Source:
 
 def _known_columns(columns: Mapping[str, str]) -> set[str]:
     paths = [*map(fold, columns.values())]
-    return {*KNOWN, *FORMAT_COLUMNS, *paths, *(path.partition(".")[0] for path in paths)}
+    return {*KNOWN, *paths, *(path.partition(".")[0] for path in paths)}
 
 
 def _is_saved_dataset(path: Path) -> bool:

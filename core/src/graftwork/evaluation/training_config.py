@@ -88,7 +88,7 @@ def read_request(algorithm: Any, file: Options, flags: Options, *, checkpoints: 
 
     # The loss of an online algorithm says little, needs more models and rules out temperature 0.
     is_plain = declared.online and declared.needs_reward and declared.rows is prompt_rows
-    if algorithm is None and is_plain and not _generates(plugin):
+    if algorithm is None and is_plain and not _affects_samples(plugin):
         trained, kept = None, _used(file, plugin, declared, has_algorithm=False)
     if _settings(flags, ["temperature"]).temperature == 0:
         kept = _without(kept, ["num_generations", "top_p", "top_k", "min_p"])
@@ -111,9 +111,10 @@ def _path(dataset: Any) -> str | None:
     return os.path.abspath(dataset) if isinstance(dataset, str | os.PathLike) else None
 
 
-def _generates(plugin: Plugin) -> bool:
+def _affects_samples(plugin: Plugin) -> bool:
     return any(
-        hasattr(plugin.target, f"graftwork_{hook}") for hook in ("dataset", "rollout", "reward")
+        hasattr(plugin.target, f"graftwork_{hook}")
+        for hook in ("dataset", "formats", "rollout", "reward")
     )
 
 
@@ -145,10 +146,12 @@ def _used(file: Options, plugin: Plugin, declared: Algorithm, *, has_algorithm: 
         names -= own
     else:
         names |= own
-        idle += [addon for addon in addons if not _generates(addon)]
+        idle += [addon for addon in addons if not _affects_samples(addon)]
         sampling = attrs.fields_dict(SamplingOptions)
         file = {n: value for n, value in declared.defaults.items() if n in sampling} | file
-        file["plugins"] = [p for p, a in zip(named.plugins, addons, strict=False) if _generates(a)]
+        file["plugins"] = [
+            p for p, a in zip(named.plugins, addons, strict=False) if _affects_samples(a)
+        ]
     return _without(file, names | {addon.name.replace("-", "_") for addon in idle})
 
 

@@ -7,35 +7,58 @@ from typing import Any
 import attrs
 
 from graftwork.api.errors import DataError, DropRow, OptionError, PluginError, suggest
+from graftwork.api.formats import RowFormat, RowUse
 from graftwork.api.records import Row
 from graftwork.config.recipe import Recipe
 from graftwork.config.sources import evaluation_sources, sources_of, training_sources
+from graftwork.data import findings
 from graftwork.data.cache_key import encoder_key, parser_key
 from graftwork.data.columns import KNOWN, fold
 from graftwork.data.dataset import Dataset, Parser, Part
 from graftwork.data.encoder import Encoder
 from graftwork.data.files import HELD_OUT
 from graftwork.data.findings import Form
-from graftwork.data.formats import Use
 from graftwork.data.loading import LoadedSource, count_duplicates, count_overlap, hold_out
 from graftwork.data.reader import RowReader
 from graftwork.data.report import Report
 from graftwork.data.sources import Source
 from graftwork.inputs.held_out_tasks import Prompts
 from graftwork.inputs.tokenising import Tokenising
-from graftwork.registry.manager import blame
+from graftwork.registry.manager import Hooks, blame
+
+
+def _with_plugin_rows(recipe: Recipe, hooks: Hooks) -> Recipe:
+    if not hooks.all("graftwork_dataset"):
+        return recipe
+    dataset = hooks.one("graftwork_dataset")()
+    return attrs.evolve(recipe, settings=attrs.evolve(recipe.settings, dataset=dataset))
+
+
+def _formats(hooks: Hooks) -> tuple[RowFormat, ...]:
+    """The add-ons' first, so that they can claim a row that a built-in format would."""
+    formats: list[RowFormat] = []
+    for provider in sorted(
+        hooks.all("graftwork_formats"), key=lambda p: p.plugin.kind == "builtin"
+    ):
+        given = provider()
+        if not isinstance(given, list | tuple) or not all(isinstance(f, RowFormat) for f in given):
+            raise PluginError(f"{provider} must return a list of graftwork.RowFormat.")
+        formats += given
+    return tuple(formats)
 
 
 class Inputs:
     """Reads, checks and encodes the datasets of one run, and keeps a report on each."""
 
-    def __init__(self, recipe: Recipe, encoder: Encoder) -> None:
+    def __init__(self, recipe: Recipe, encoder: Encoder, hooks: Hooks) -> None:
+        recipe = _with_plugin_rows(recipe, hooks)
         settings = recipe.settings
         self._recipe, self._settings, self._encoder = recipe, settings, encoder
         self.reports: dict[str, list[Report]] = {}
         """By the option that names the dataset."""
         self.tasks: Dataset | None = None
         """The held-out rows to generate from, once they are loaded."""
+        self._formats = _formats(hooks)
         self._trained = training_sources(settings, recipe.defaults_version)
         self._loaded: dict[str, list[LoadedSource]] = {}
         # A plugin's rows are in their final form, and may be placeholders.
@@ -49,16 +72,15 @@ class Inputs:
     def _is_held_out(self, option: str) -> bool:
         return option == ("dataset" if self._recipe.only_evaluates else "eval_dataset")
 
-    def _use(self, option: str) -> Use:
-        recipe, chat, eval_split = self._recipe, self._encoder.chat, self._settings.eval_split
+    def _use(self, option: str) -> RowUse:
+        recipe, chat = self._recipe, self._encoder.chat
         is_online = recipe.algorithm.online or not recipe.has_loss
         tasks = is_online and option in ("dataset", "eval_dataset")
-        held_out_splits = (*HELD_OUT, eval_split) if eval_split else HELD_OUT
-        return Use(
+        return RowUse(
             chat=bool(self._encoder.tokenizer.chat_template) and chat is not False,
             tasks=tasks,
             rewards=tasks or (recipe.generates and option == self._held),
-            held_out_splits=() if self._is_held_out(option) else held_out_splits,
+            note=findings.note,
         )
 
     def _checked(self, parser: Callable[..., Any]) -> Parser:
@@ -93,7 +115,7 @@ class Inputs:
                 )
             trained = settings.max_steps * settings.batch_size
             limit = round(trained / (1 - settings.eval_fraction)) + bool(settings.eval_fraction)
-        use = self._use(option)
+        use, splits = self._use(option), (*HELD_OUT, *filter(None, [settings.eval_split]))
         report = Report(source.title, has_rewards=use.rewards)
         self.reports.setdefault(option, []).append(report)
         prompts, parse = self._prompts if option == self._held else None, self._checked(parser)
@@ -106,6 +128,8 @@ class Inputs:
             use,
             prompts.watching(parse) if prompts else parse,
             self._encoder._media,
+            formats=self._formats,
+            held_out_splits=() if self._is_held_out(option) else splits,
             converts=version > 1 and (self._is_users or option != "dataset"),
             skip_bad_rows=settings.skip_bad_rows,
             keeps_originals=prompts is not None,

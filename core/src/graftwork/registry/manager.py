@@ -71,10 +71,10 @@ def load_plugin(kind: str, reference: Any) -> Plugin:
 
 
 def builtin_plugins() -> list[Plugin]:
-    """Those of every run, each steered by some of the core's options."""
+    """Those that every run has."""
     return [
         Plugin(f"graftwork.{name}", import_module(f"graftwork.builtin.{name}"), kind="builtin")
-        for name in ("trackers", "samples", "hub")
+        for name in ("formats", "trackers", "samples", "hub")
     ]
 
 

@@ -168,7 +168,7 @@ def prepare(
     weights = MappingProxyType(recipe.reward_weights(rewards.functions))
     facts = recipe.hook_settings(is_explorer=is_explorer)
     hooks.shared.update(settings=facts, encoder=encoder, reward_weights=weights)
-    inputs = Inputs(_with_plugin_rows(recipe, hooks), encoder)
+    inputs = Inputs(recipe, encoder, hooks)
     # A machine that has the tokens cached may wait for another for far longer than ddp_timeout.
     loaded, patient = [], processes.channel(timeout=7 * 24 * 3600)
     patient.together(lambda: loaded.append(inputs.load()))
@@ -279,13 +279,6 @@ def _hooks(recipe: Recipe, rewards: RewardFuncs, *, is_whole: bool) -> Hooks:
             hooks.add(Plugin("single turn", SingleTurn()))
         hooks.one("graftwork_rollout")  # which refuses two
     return hooks
-
-
-def _with_plugin_rows(recipe: Recipe, hooks: Hooks) -> Recipe:
-    if not hooks.all("graftwork_dataset"):
-        return recipe
-    dataset = hooks.one("graftwork_dataset")()
-    return attrs.evolve(recipe, settings=attrs.evolve(recipe.settings, dataset=dataset))
 
 
 def start_plugins(

@@ -7,9 +7,10 @@ a message of its own.
 from collections.abc import Mapping
 from typing import Any
 
-from graftwork.api.errors import DataError
-from graftwork.data import findings
-from graftwork.data.messages import Message, decoded, kind
+import graftwork as gw
+from graftwork.builtin.formats.values import as_structure, object_at, objects_at
+
+Message = dict[str, Any]
 
 _CALLS = ("toolUse", "functionCall", "function_call")
 _RESULTS = ("toolResult", "functionResponse", "function_response")
@@ -30,25 +31,13 @@ def speaker(message: Any) -> str:
     return str(message.get("role") or message.get("from") or "").strip().lower()
 
 
-def object_at(value: Any, where: str) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        raise DataError(f"{where} is {kind(value)}.\nGive an object.")
-    return value
-
-
-def objects_at(value: Any, where: str) -> list[Mapping[str, Any]]:
-    """A list of objects, or a single one."""
-    items = value if isinstance(value, list | tuple) else [value]
-    return [object_at(item, f"item {n} of {where}") for n, item in enumerate(items, 1)]
-
-
 def _first(fields: Mapping[str, Any], *keys: str) -> Any:
     return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
-def _unreadable(block: Mapping[str, Any], where: str) -> DataError:
+def _unreadable(block: Mapping[str, Any], where: str) -> gw.DataError:
     name = block.get("type") or next((k for k in block if block[k] is not None), "empty")
-    return DataError(
+    return gw.DataError(
         f'{where} has a part of type "{name}", but only text, reasoning and function calls can be '
         "trained on.\nRemove the part or the row."
     )
@@ -100,15 +89,15 @@ def is_foreign(message: Any) -> bool:
     )
 
 
-def to_messages(given: Any, field: str) -> list[Message]:
+def to_messages(given: Any, field: str, use: gw.RowUse) -> list[Message]:
     messages: list[Message] = []
     for number, item in enumerate(objects_at(given, f'"{field}"'), 1):
         where = f'message {number} of "{field}"'
         if not speaker(item) and item.get("type") not in (None, "message"):
             others = {key: value for key, value in item.items() if key not in _ITEM_KEYS}
-            made = [_from_item(item, where) | others]  # such as a weight
+            made = [_from_item(item, where, use) | others]  # such as a weight
         else:
-            made = _from_blocks(item, where) if is_foreign(item) else [dict(item)]
+            made = _from_blocks(item, where, use) if is_foreign(item) else [dict(item)]
             if made[-1].get("type") == "message":
                 made[-1] = {k: v for k, v in made[-1].items() if k not in ("type", "id", "status")}
         # In the Responses API, reasoning, text and calls are separate items of one turn.
@@ -126,7 +115,7 @@ def to_messages(given: Any, field: str) -> list[Message]:
     return messages
 
 
-def _from_item(item: Mapping[str, Any], where: str) -> Message:
+def _from_item(item: Mapping[str, Any], where: str, use: gw.RowUse) -> Message:
     """An item of the Responses API that is not a message."""
     if item["type"] == "function_call":
         return {"role": "assistant", "tool_calls": [_call(item, "call_id", "arguments")]}
@@ -135,11 +124,11 @@ def _from_item(item: Mapping[str, Any], where: str) -> Message:
     if item["type"] != "reasoning":
         raise _unreadable(item, where)
     if not item.get("content"):
-        findings.note("reasoning is only summarised or encrypted, so it is left out")
+        use.note("reasoning is only summarised or encrypted, so it is left out")
     return {"role": "assistant", "reasoning_content": text_of(item.get("content") or "", where)}
 
 
-def _from_blocks(given: Mapping[str, Any], where: str) -> list[Message]:
+def _from_blocks(given: Mapping[str, Any], where: str, use: gw.RowUse) -> list[Message]:
     """The tool results in a message, and then the message itself if it holds anything else."""
     role = _OTHER_SPELLINGS.get(speaker(given), speaker(given))
     rest = {key: value for key, value in given.items() if key not in ("parts", "content", "from")}
@@ -173,7 +162,7 @@ def _from_blocks(given: Mapping[str, Any], where: str) -> list[Message]:
         else:
             texts.append(_as_part(block, where))
         if block.get("is_error") or (block.get("toolResult") or {}).get("status") == "error":
-            findings.note("a tool result is marked as an error, and only its text is used")
+            use.note("a tool result is marked as an error, and only its text is used")
     if results and not (texts or reasoning or calls):
         return results
     is_plain = all(text.keys() == {"type", "text"} and text["type"] == "text" for text in texts)
@@ -206,10 +195,10 @@ def to_tools(given: Any) -> list[Any]:
     """Function schemas with "name", "description" and "parameters"."""
     tools: list[Any] = []
     for item in given if isinstance(given, list | tuple) else [given]:
-        tool = object_at(decoded(item, 'a tool of "tools"'), 'a tool of "tools"')
+        tool = object_at(as_structure(item), 'a tool of "tools"')
         if declarations := _first(tool, "functionDeclarations", "function_declarations"):
             if others := {k for k, v in tool.items() if v is not None and v is not declarations}:
-                raise DataError(
+                raise gw.DataError(
                     f'"tools" has "{min(others)}", which is not a function tool.\nRemove it.'
                 )
             tools += map(_schema, objects_at(declarations, 'the functions of "tools"'))
@@ -232,7 +221,7 @@ def _schema(tool: Mapping[str, Any]) -> dict[str, Any]:
     schema = {key: value for key, value in tool.items() if key not in (*keys, "type")}
     if (parameters := _first(tool, *keys)) is not None:
         if isinstance(parameters, Mapping) and parameters.keys() == {"json"}:  # Bedrock's wrapper
-            parameters = decoded(parameters["json"], "a tool's schema")
+            parameters = object_at(as_structure(parameters["json"]), "a tool's schema")
         schema["parameters"] = _with_lower_case_types(parameters)
     return schema
 
