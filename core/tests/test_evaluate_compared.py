@@ -15,7 +15,7 @@ import graftwork as gw
 from graftwork.cli.main import main
 from graftwork.model.run_models import Models
 from graftwork.planning.job import freedom
-from graftwork.training import setup
+from graftwork.training import preparation
 
 PAIRS = [{"prompt": f"q{n}", "chosen": "yes" * (n + 1), "rejected": "no"} for n in range(4)]
 SHORT = {"reward_funcs": varied, "max_completion_length": 3, "num_generations": 2}
@@ -190,7 +190,7 @@ def test_lots_fill_the_rows_that_were_chosen_for_the_device(model_folder, monkey
     options = {"reward_funcs": counted, "num_generations": 72, "max_completion_length": 1}
     lots = []
     usual = evaluate(None, PAIRS + PAIRS[:1], model_folder, **options)
-    monkeypatch.setattr(setup, "freedom", on_a_gpu)
+    monkeypatch.setattr(preparation, "freedom", on_a_gpu)
     assert evaluate(None, PAIRS + PAIRS[:1], model_folder, **options) == pytest.approx(usual)
     assert lots == [4 * 72, 72, 5 * 72]
 

@@ -72,7 +72,7 @@ def test_the_reference_runs_in_the_first_epoch_only_if_its_scores_fit(
     options |= {"loss_type": loss, "chat": False}
     anew = train("dpo", PAIRS, precompute_ref_log_probs=False, **options)
     monkeypatch.setattr(Network, "states", counted)
-    monkeypatch.setattr("graftwork.training.reference_cache.MOST_CACHED", limit)
+    monkeypatch.setattr("graftwork.learner.reference_cache.MOST_CACHED", limit)
     kept = train("dpo", PAIRS, **options)
     assert sum(calls) == passes
     tiny.close(*([line["rewards/chosen"] for line in run.metrics] for run in (kept, anew)), 1e-4)

@@ -33,7 +33,7 @@ from graftwork.data.store import Store
 from graftwork.inputs import tokenising
 from graftwork.processes import workers
 from graftwork.processes.group import Processes
-from graftwork.training.setup import prepare
+from graftwork.training.preparation import prepare
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
 COUNT = 60

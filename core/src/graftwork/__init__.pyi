@@ -74,6 +74,7 @@ from .registry.discovery import import_object as import_object
 from .registry.discovery import plugins as plugins
 from .run_folder.export import export as export
 from .run_folder.folder import is_model_file as is_model_file
+from .run_folder.result import Run as Run
 from .scaffold import new as new
 from .terminal.summary import Evaluation as Evaluation
 from .testing._check import check as check
@@ -81,4 +82,3 @@ from .training.entry import train as train
 from .training.inspection import Inspection as Inspection
 from .training.inspection import inspect as inspect
 from .training.inspection import plan as plan
-from .training.result import Run as Run

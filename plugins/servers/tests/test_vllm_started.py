@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 
 import graftwork as gw
 from graftwork.model import hardware
-from graftwork.training import setup
+from graftwork.training import preparation
 from graftwork_servers import _vllm, _vllm_command
 from graftwork_servers._process import ServerProcess
 
@@ -105,13 +105,13 @@ def test_it_sleeps_through_each_step_and_wakes_with_the_right_weights(use_peft, 
 
 
 def test_it_decodes_as_many_at_once_as_the_plan_says(in_thread, monkeypatch):
-    freedom = setup.freedom
+    freedom = preparation.freedom
 
     def as_on_a_gpu(*args):
         free = freedom(*args)
         return attrs.evolve(free, start=attrs.evolve(free.start, sampler_rows=256))
 
-    monkeypatch.setattr(setup, "freedom", as_on_a_gpu)
+    monkeypatch.setattr(preparation, "freedom", as_on_a_gpu)
     in_thread.train(batch_size=1, num_generations=66, max_completion_length=1, max_steps=1)
     assert "--max-num-seqs=66" in in_thread.servers[0].command
 

@@ -452,20 +452,6 @@ class RunOptions:
 
 BUILT_IN_OPTIMIZERS = {"adamw_torch_fused": 8, "adamw_torch": 12, "sgd": 0}
 """With the bytes that each needs for a trained parameter."""
-GROUPS: tuple[type, ...] = (
-    ModelOptions,
-    DataOptions,
-    RunOptions,
-    MemoryOptions,
-    SamplingOptions,
-    OnlineOptions,
-    OptimiserOptions,
-    AdapterOptions,
-    ReferenceOptions,
-    EvaluationOptions,
-    SavingOptions,
-    ProcessOptions,
-)
 
 
 @attrs.frozen(kw_only=True, slots=False)
@@ -491,6 +477,7 @@ class CoreOptions(
         return self.reward_timeout or self.sync_timeout
 
 
+GROUPS = CoreOptions.__bases__
 OPERATIONAL = {
     *attrs.fields_dict(SavingOptions),
     *attrs.fields_dict(ProcessOptions),

@@ -19,7 +19,7 @@ from graftwork.online.explorer import groups_of
 from graftwork.online.missing import RewardLog, reward_names
 from graftwork.online.pass_mark import PassMark
 from graftwork.terminal.summary import ACCURACY
-from graftwork.training.setup import Prepared
+from graftwork.training.preparation import Prepared
 
 Place = tuple[str, str]
 """A row's source, and its place there."""

@@ -37,7 +37,7 @@ from graftwork.processes.group import Processes, join, launched
 from graftwork.run_folder.chat_form import saved_form
 from graftwork.terminal.messages import Notices, say
 from graftwork.terminal.summary import Evaluation, headline
-from graftwork.training.setup import Prepared, prepare
+from graftwork.training.preparation import Prepared, prepare
 
 
 @attrs.frozen

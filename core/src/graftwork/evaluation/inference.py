@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import attrs
 
@@ -20,7 +20,6 @@ from graftwork.evaluation.model_files import folder_to_serve, weights_name
 from graftwork.evaluation.stored_run import StoredRun, check_base
 from graftwork.learner.engine import Engine
 from graftwork.model.loading import is_name
-from graftwork.online.explorer import Explorer
 from graftwork.online.groups import InProcessExplorer
 from graftwork.online.missing import reward_names
 from graftwork.processes.event_loop import event_loop, run_watched
@@ -29,15 +28,15 @@ from graftwork.run_folder.record import identity
 from graftwork.sampling.overrides import NO_OVERRIDES
 from graftwork.sampling.samplers import ModelSampler, PluginSampler, Sampler, sampling_for
 from graftwork.sampling.streaming import Streamer
-from graftwork.terminal.notebook import off_any_loop
 from graftwork.training import setup
+from graftwork.training.preparation import Prepared
 
 T = TypeVar("T")
 
 
 @attrs.frozen
 class _FixedWeights:
-    """Takes the place of a learner's: each process has a sampler, and it is never updated."""
+    """Each process has a sampler, whose weights never change."""
 
     own: ModelSampler | PluginSampler
     ranks: int
@@ -53,7 +52,7 @@ class Inference:
     """What `graftwork.inference` gives. Under torchrun, every process makes the same calls."""
 
     def __init__(
-        self, run: setup.Prepared, stored: StoredRun | None, stack: ExitStack, has_tasks: bool
+        self, run: Prepared, stored: StoredRun | None, stack: ExitStack, has_tasks: bool
     ) -> None:
         self._run, self._stored, self._stack = run, stored, stack
         self._runner = stack.enter_context(event_loop())
@@ -63,7 +62,7 @@ class Inference:
         run.models.shards = None
         if not has_tasks:  # any message may bring an image
             run.models.has_media = run.encoder.processor is not None
-        self.settings: Settings = run.hooks.shared["settings"]
+        self.settings: Settings = run.hooks.shared.settings
         self.encoder: Encoder = run.encoder
         self.notify: Notify = run.notify
         self.task_count: int = len(run.dataset) if has_tasks else 0
@@ -209,10 +208,7 @@ class Inference:
         folder = self.on_main(lambda: folder_to_serve(settings.model, loader, spare))
         greedy: dict[str, Any] = {} if settings.temperature else {"temperature": 1.0, "top_k": 1}
         served = attrs.evolve(settings, sampler_rows=run.choices.sampler_rows, **greedy)
-        run.hooks.shared.update(settings=served)
-        server = PluginSampler(provider, served, run.device, None)
-        run.hooks.shared.update(settings=settings)
-        self._stack.callback(off_any_loop()(lambda: runner.run(server.close())))
+        server = setup.open_sampler(run, served, runner, self._stack)
         run.processes.channel(timeout=24 * 3600).together(
             lambda: run_watched(runner, server.load(folder, 0))
         )
@@ -225,6 +221,4 @@ class Inference:
         sampler = self._server if is_served else setup.build_model_sampler(run, self._engine)
         score = setup.cannot_score if is_served else self._engine.scorer.score
         setup.start_plugins(run, score, self._stack)
-        weights = cast(Any, _FixedWeights(sampler, run.processes.count))
-        explorer = Explorer(run.hooks, run.encoder, run.settings)
-        return InProcessExplorer(explorer, weights, self._runner, run.processes, run.settings)
+        return setup.build_explorer(run, _FixedWeights(sampler, run.processes.count), self._runner)

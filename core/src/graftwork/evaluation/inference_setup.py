@@ -25,7 +25,7 @@ from graftwork.model.loading import Loader
 from graftwork.processes.group import join, launched
 from graftwork.registry.manager import Plugin, load_plugin
 from graftwork.terminal.messages import say
-from graftwork.training.setup import prepare
+from graftwork.training.preparation import prepare
 
 _OF_TASKS = {*attrs.fields_dict(DataOptions), *attrs.fields_dict(SamplingOptions)} - {
     *("chat", "system_prompt", "quote_control_tokens", "max_length", "fetch_images", "seed"),

@@ -17,11 +17,10 @@ from graftwork.evaluation.stored_run import StoredRun, check_base
 from graftwork.model.heads import LANGUAGE
 from graftwork.model.loading import is_name
 from graftwork.model.run_models import Models
+from graftwork.online.weight_sync import SharedWeights
 from graftwork.run_folder.weights import stored_names
 from graftwork.training import setup
-from graftwork.training.collator import Collator
-from graftwork.training.objective import Objective
-from graftwork.training.setup import Prepared
+from graftwork.training.preparation import Prepared
 
 
 def measure(
@@ -52,16 +51,16 @@ def measure(
         learner = setup.build_frozen_learner(run, models, loaded, restored)
         if checkpoint:
             learner.load(checkpoint, restored)
-        has_loss = run.held_out and run.recipe.has_loss and states is not None
-        collator = Collator(run.hooks, learner, run.further) if has_loss else None
-        explorer = setup.build_explorer(run, learner, runner) if learner.can_sample else None
+        has_loss = bool(run.held_out) and run.recipe.has_loss and states is not None
+        weights = SharedWeights(learner)
+        explorer = setup.build_explorer(run, weights, runner) if learner.can_sample else None
         generation = setup.build_generation_eval(run, explorer, setup.new_reward_log(run))
         generation = generation and attrs.evolve(generation, keep=keep_lot, draws_bar=True)
         for plugin in run.recipe.plugins:
             plugin.state, plugin.resources = {}, {}
         setup.start_plugins(run, learner.score, stack)
         run.hooks.load_state_dict(states or {})
-        validator = setup.build_validator(run, Objective(run.hooks, learner), collator, generation)
+        validator = setup.build_validator(run, learner, generation, has_loss=has_loss)
         if breakdown and not run.recipe.algorithm.online:  # whose loss is on its own samples
             validator = attrs.evolve(validator, keep_batch=breakdown.add_batch)
             is_synced = "reference" in changed

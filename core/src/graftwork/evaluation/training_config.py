@@ -21,7 +21,7 @@ from graftwork.evaluation.stored_run import StoredRun
 from graftwork.processes.group import Processes
 from graftwork.registry.manager import Plugin
 from graftwork.terminal.messages import say, silenced
-from graftwork.training.setup import prepare
+from graftwork.training.preparation import prepare
 
 Options = dict[str, Any]
 _DATASET = tuple(name for name in attrs.fields_dict(CoreOptions) if name.startswith("dataset"))

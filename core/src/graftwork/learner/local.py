@@ -38,7 +38,7 @@ _SCALE = "loss_scale"
 class LocalLearner:
     """Without an optimiser and a saver, it can only score and sample."""
 
-    missing_scores: Collection[str] = ()
+    unsupported_scores: Collection[str] = ()
     finish_may_fail = False
 
     def __init__(

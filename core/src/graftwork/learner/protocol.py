@@ -1,4 +1,7 @@
-"""A learner holds a run's weights, here or elsewhere. The rest of the core sees only this."""
+"""A learner holds a run's weights, here or elsewhere. The rest of the core sees only this.
+
+A plugin implements the much smaller `graftwork.Learner`, which `RemoteLearner` adapts to it.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -9,6 +12,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from graftwork.api.errors import OptionError
 from graftwork.api.records import Sequence
 from graftwork.api.scores import ModelScores, Reading
 from graftwork.model.embeddings import Embed
@@ -40,7 +44,7 @@ class Learner(Protocol):
     device: torch.device
     """Of the tensors that it takes and gives."""
     models: Mapping[str, ModelInfo]
-    missing_scores: Collection[str]
+    unsupported_scores: Collection[str]
     """What it cannot compute, of "entropy", "greedy" and "logits"."""
     router_coefficient: float
     """The weight of a mixture of experts' load-balancing loss."""
@@ -107,6 +111,13 @@ class Learner(Protocol):
 
     def finish(self, best: Path | None) -> Callable[[Path], None]:
         """Gives the function that writes the model: that of the checkpoint `best`, if any."""
+
+
+def lacks(what: str) -> OptionError:
+    return OptionError(
+        f"The run needs {what}, but a learner plugin gives only the log-probs of the current and "
+        "the initial policy.\nChoose other options or another algorithm, or remove the learner."
+    )
 
 
 def has_finite_outputs(learner: Learner) -> bool:

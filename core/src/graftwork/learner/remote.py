@@ -14,7 +14,7 @@ from graftwork.api.algorithm import REFERENCE, Model
 from graftwork.api.errors import OptionError, PluginError
 from graftwork.api.records import Sequence
 from graftwork.api.scores import ModelScores, Reading
-from graftwork.learner.protocol import MicrobatchLoss, ModelInfo, Results
+from graftwork.learner.protocol import MicrobatchLoss, ModelInfo, Results, lacks
 from graftwork.model.embeddings import Embed
 from graftwork.model.loading import Loader, is_name
 from graftwork.model.saving import Saver
@@ -22,13 +22,6 @@ from graftwork.model.scorer import in_context, named_model
 from graftwork.processes.group import Processes
 from graftwork.run_folder.files import writing
 from graftwork.sampling.samplers import Sampler
-
-
-def lacks(what: str) -> OptionError:
-    return OptionError(
-        f"The run needs {what}, but a learner plugin gives only the log-probs of the current and "
-        "the initial policy.\nChoose other options or another algorithm, or remove the learner."
-    )
 
 
 def check_remote(
@@ -46,7 +39,7 @@ def check_remote(
 
 
 class RemoteLearner:
-    missing_scores: Collection[str] = ("entropy", "greedy", "logits")
+    unsupported_scores: Collection[str] = ("entropy", "greedy", "logits")
     router_coefficient = 0.0
     can_sample = False
     has_small_weights = True

@@ -14,7 +14,7 @@ from graftwork.api.records import Group, Step
 from graftwork.api.settings import CoreOptions
 from graftwork.metrics import MetricAccumulator
 from graftwork.online.explorer import groups_of
-from graftwork.online.groups import GroupSource
+from graftwork.online.groups import InProcessGroups
 from graftwork.online.missing import Outages, RewardLog, reward_names, with_step_means
 from graftwork.online.reward_metrics import summarise
 from graftwork.online.rewards import check_rewarded
@@ -58,7 +58,7 @@ class GroupCollector:
     def __init__(
         self,
         hooks: Hooks,
-        source: GroupSource,
+        source: InProcessGroups,
         tasks: Tasks,
         reward_log: RewardLog,
         settings: CoreOptions,
@@ -79,6 +79,7 @@ class GroupCollector:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "lineage": self.source.publisher.lineage,
             "tasks": self.tasks.count,
             "pending": list(self.tasks.pending),
             "lowest_scores": self._reward_log.lowest,
@@ -86,12 +87,16 @@ class GroupCollector:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.source.publisher.lineage = state["lineage"]
         self.tasks.count, self.tasks.pending = state["tasks"], deque(state["pending"])
         self._reward_log.lowest = state.get("lowest_scores", {})
         self._outages.counts = state.get("unscored", {})
 
     def batches(self, step: Step, now: Step) -> list[GroupBatch]:
-        """Those of the round that begins with `step`, which is `now` or later."""
+        """The batches of the round that begins with `step`, while the trainer is at step `now`.
+
+        Steps count from 1, and step N trains version N - 1 of the policy.
+        """
         sizes, settings = self.tasks.sizes(step.number - 1, step.total), self._settings
         count, oldest = len(sizes), self._schedule.oldest(step.number - 1, step.total)
         wanted_old = self.tasks.replayed * count

@@ -106,7 +106,7 @@ class Explorer:
     def __init__(self, hooks: Hooks, encoder: Encoder, settings: CoreOptions) -> None:
         self._rollout, self._rewards = hooks.one("graftwork_rollout"), hooks.all("graftwork_reward")
         self._encoder, self._settings = encoder, settings
-        self._weights = hooks.shared["reward_weights"]
+        self._weights = hooks.shared.reward_weights
 
     def states(self) -> dict[str, State]:
         """Of the plugins that read theirs while exploring."""

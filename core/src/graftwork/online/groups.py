@@ -4,7 +4,7 @@ import asyncio
 import json
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,7 +20,7 @@ from graftwork.config.schedule import Schedule
 from graftwork.metrics import MetricAccumulator
 from graftwork.online.explorer import Explorer, OnProgress, Sample
 from graftwork.online.tasks import Lot, Tasks
-from graftwork.online.weight_sync import PublishedWeights, Publisher, SharedWeights
+from graftwork.online.weight_sync import Publisher, Weights
 from graftwork.processes import signals
 from graftwork.processes.group import Processes
 from graftwork.processes.watchdog import Watchdog
@@ -43,7 +43,7 @@ class InProcessExplorer:
     def __init__(
         self,
         explorer: Explorer,
-        weights: SharedWeights | PublishedWeights,
+        weights: Weights,
         runner: asyncio.Runner,
         processes: Processes,
         settings: CoreOptions,
@@ -124,9 +124,10 @@ def make_order(
     return Order(tasks=tuple(lot.tasks), step=lot.step, version=version, note=note)
 
 
-@attrs.define(kw_only=True)
-class GroupSource:
-    """Explores when a step asks, and stores nothing. Every process calls every method."""
+@attrs.define
+class InProcessGroups:
+    """Explores when a step asks, and stores nothing. Its subclasses add a buffer, and then
+    explorers in other processes. Every process calls every method."""
 
     explorer: InProcessExplorer
     publisher: Publisher
@@ -165,15 +166,17 @@ class GroupSource:
         if finished:
             self.publisher.clear()
 
-    def step_metrics(self, seconds: float) -> dict[str, float]:
+    def stepped(self, line: Mapping[str, float]) -> dict[str, float]:
+        """Learn how a step went. Gives further metrics."""
+        self.publisher.extend_lineage(line["loss"], line["grad_norm"])
         return {}
 
     def _record(self, write: Callable[[Buffer], None]) -> None:
         """Write to the buffer, if there is one."""
 
 
-@attrs.define(kw_only=True)
-class BufferedGroups(GroupSource):
+@attrs.define
+class BufferedGroups(InProcessGroups):
     """Also stores each group in a buffer, and takes from there what an earlier start has stored."""
 
     buffer: Buffer | None
@@ -242,8 +245,8 @@ class BufferedGroups(GroupSource):
         return [Group(self.tasks.with_row(group.task), group.rollouts) for group in found]
 
 
-@attrs.define(kw_only=True)
-class ExplorerGroups(BufferedGroups):
+@attrs.define
+class RemoteGroups(BufferedGroups):
     """Other processes explore. The trainer publishes weights, orders tasks ahead, and waits."""
 
     check_explorer: Callable[[], None]
@@ -285,6 +288,6 @@ class ExplorerGroups(BufferedGroups):
         self._waited += time.monotonic() - since
         return found
 
-    def step_metrics(self, seconds: float) -> dict[str, float]:
+    def stepped(self, line: Mapping[str, float]) -> dict[str, float]:
         waited, self._waited = self._waited, 0.0
-        return {"idle/trainer": min(waited / seconds, 1.0)}
+        return super().stepped(line) | {"idle/trainer": min(waited / line["step_time"], 1.0)}

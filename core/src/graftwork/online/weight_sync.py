@@ -6,7 +6,8 @@ import shutil
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+from zlib import crc32
 
 import attrs
 import torch
@@ -42,6 +43,9 @@ class Publisher:
         the same version number, but has this too only if it gave the same weights."""
         self._learner, self._schedule, self._probe = learner, schedule, probe
         self._latest: int | None = None
+
+    def extend_lineage(self, loss: float, gradient_norm: float) -> None:
+        self.lineage = crc32(f"{self.lineage} {loss} {gradient_norm}".encode())
 
     def publish(self, version: int) -> Path:
         path, draft = self.folder / f"version-{version}", self.folder / files.DRAFT
@@ -88,6 +92,16 @@ class Publisher:
         self._learner.processes.on_main(clear)
 
 
+class Weights(Protocol):
+    """Gives an explorer in the trainer's processes a sampler with some version of the policy."""
+
+    @property
+    def ranks(self) -> int:
+        """How many of the processes sample."""
+
+    def sampler(self, version: int) -> AbstractContextManager[Sampler]: ...
+
+
 @attrs.frozen
 class SharedWeights:
     """The learner samples from the weights that it trains."""
@@ -96,7 +110,6 @@ class SharedWeights:
 
     @property
     def ranks(self) -> int:
-        """How many of the processes sample."""
         return self.learner.processes.count
 
     def sampler(self, version: int) -> AbstractContextManager[Sampler]:

@@ -10,14 +10,18 @@ from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from graftwork.api import backends, hookspecs
 from graftwork.api.errors import DropRow, GraftworkError, PluginError, describe, suggest
+from graftwork.api.settings import Settings
 from graftwork.processes import calls
 from graftwork.registry import discovery
+
+if TYPE_CHECKING:
+    from graftwork.data.encoder import Encoder
 
 HOOKS = {
     name: hook
@@ -115,6 +119,17 @@ async def settled(
             raise RuntimeError("something that it awaited was cancelled") from error
 
 
+@attrs.define
+class RunArguments:
+    """The hook arguments that are the same for every plugin of a run."""
+
+    settings: Settings
+    notify: hookspecs.Notify
+    encoder: "Encoder | None" = None
+    """`None` until the tokenizer is loaded."""
+    reward_weights: Mapping[str, float] = attrs.field(factory=dict)
+
+
 @attrs.frozen
 class Provider:
     """One plugin's implementation of one hook."""
@@ -122,7 +137,7 @@ class Provider:
     hook: str
     plugin: Plugin
     function: Callable[..., Any]
-    shared: Mapping[str, Any]
+    shared: RunArguments
 
     def __str__(self) -> str:
         return f'{self.hook} of the plugin "{self.plugin.name}"'
@@ -146,7 +161,7 @@ class Provider:
 
     def __call__(self, **offered: Any) -> Any:
         state = STATES.get({}).get(self.plugin.name, self.plugin.state)
-        offered |= self.shared
+        offered |= attrs.asdict(self.shared, recurse=False)
         offered |= {"options": self.plugin.options, "resources": self.plugin.resources}
         offered["state"] = state if self.hook in _MAY_WRITE_STATE else MappingProxyType(state)
         with blame(str(self), self.function, *self._allowed):
@@ -167,7 +182,7 @@ class Provider:
         if type(self.plugin.target).__module__.startswith("graftwork."):  # it only passes calls on
             return nullcontext()
         is_reward = self.hook == "graftwork_reward"
-        limit = self.shared["settings"].reward_limit if is_reward else None
+        limit = self.shared.settings.reward_limit if is_reward else None
         return calls.running(str(self), limit)
 
 
@@ -178,7 +193,7 @@ def hook_arguments(hook: str) -> list[str]:
     return [name for name in names if (hook, name) != ("graftwork_launch", "encoder")]
 
 
-def _check(plugin: Plugin) -> None:
+def check_plugin(plugin: Plugin) -> None:
     """Refuse whatever the core would otherwise pass over in silence."""
     subject, target = f'The plugin "{plugin.name}"', plugin.target
     if inspect.isclass(target):
@@ -225,17 +240,16 @@ def _check(plugin: Plugin) -> None:
 class Hooks:
     """A run's own plugin manager. It knows only the plugins that the run names."""
 
-    def __init__(self, plugins: Iterable[Plugin]) -> None:
+    def __init__(self, plugins: Iterable[Plugin], shared: RunArguments) -> None:
         self.plugins: list[Plugin] = []
-        self.shared: dict[str, Any] = {}
-        """The arguments that are the same for every plugin."""
+        self.shared = shared
         for plugin in plugins:
             self.add(plugin)
 
     def add(self, plugin: Plugin) -> None:
         if any(p.name == plugin.name or p.target is plugin.target for p in self.plugins):
             raise PluginError(f'The run names the plugin "{plugin.name}" twice. Remove one.')
-        _check(plugin)
+        check_plugin(plugin)
         self.plugins.append(plugin)
 
     def plugins_with(self, *hooks: str) -> list[Plugin]:

@@ -163,7 +163,8 @@ class PluginSampler:
         self._sampler: backends.Sampler = provider(device=device, memory=memory)
         self._is_asleep = False
         self._name, self._settings = f'The sampler "{provider.plugin.name}"', settings
-        self._encoder = provider.shared["encoder"]
+        assert provider.shared.encoder is not None
+        self._encoder = provider.shared.encoder
         self._reads_images = getattr(provider.plugin.target, "reads_images", False)
         self._takes = inspect.signature(self._sampler.sample).parameters
         self.version: int | None = None

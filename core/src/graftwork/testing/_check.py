@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from graftwork.api.errors import GraftworkError, PluginError
 from graftwork.config.convert import Words, option_help, option_types
 from graftwork.config.resolve import load_algorithm, option_layers, options_class
-from graftwork.registry.manager import Hooks
+from graftwork.registry.manager import check_plugin
 from graftwork.terminal.messages import silenced
 from graftwork.testing import _laws, _rewards
 from graftwork.testing._harness import Harness
@@ -118,7 +118,7 @@ def _package(subject: PluginUnderTest) -> None:
 
 def _hooks(subject: PluginUnderTest) -> None:
     """hooks have known names and arguments"""
-    Hooks([subject.plugin])  # which refuses unknown names and arguments
+    check_plugin(subject.plugin)  # which refuses unknown names and arguments
     if subject.plugin.kind == "algorithm":
         _, algorithm = load_algorithm(subject.reference)
         wanted = ["graftwork_collate", "graftwork_loss"] if algorithm.online else ["graftwork_loss"]

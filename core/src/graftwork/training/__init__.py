@@ -1,1 +1,5 @@
-"""A run from start to end. Read `entry`, `setup`, `loop` and `step_source`, in that order."""
+"""A run from start to end.
+
+Read `entry`, `roles`, `preparation`, `setup`, `loop`, `step_source` and `gradient`, in that order.
+An online step's groups come from `online/collector.py`.
+"""

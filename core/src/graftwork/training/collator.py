@@ -92,13 +92,12 @@ class OneExamplePerRow:
 
 
 class Collator:
-    def __init__(self, hooks: Hooks, learner: Learner, further: Mapping[str, Dataset]) -> None:
+    def __init__(
+        self, hooks: Hooks, learner: Learner, extra_datasets: Mapping[str, Dataset]
+    ) -> None:
         self._placeholder = learner.models["policy"].placeholder
-        self._collate, self._learner, self._further = (
-            hooks.one("graftwork_collate"),
-            learner,
-            further,
-        )
+        self._collate, self._learner = hooks.one("graftwork_collate"), learner
+        self._datasets = extra_datasets
 
     def __str__(self) -> str:
         return str(self._collate)
@@ -106,18 +105,18 @@ class Collator:
     def __call__(
         self, rows: list[Row], groups: list[Group], step: Step, drawn: Counter[str]
     ) -> Work:
-        """`drawn` counts the rows taken so far from each further dataset."""
-        further: list[Row] = []
+        """`drawn` counts the rows taken so far from each extra dataset."""
+        drawn_rows: list[Row] = []
 
         def draw(name: str, count: int) -> list[Row]:
-            if name not in self._further:
+            if name not in self._datasets:
                 raise PluginError(
                     f'{self._collate} draws from "{name}", which is not set, or not among the '
                     "algorithm's `datasets`."
                 )
             drawn[name] += count
-            found = self._further[name].rows(drawn[name] - count, drawn[name])
-            further.extend(found)
+            found = self._datasets[name].rows(drawn[name] - count, drawn[name])
+            drawn_rows.extend(found)
             return found
 
         metrics = MetricAccumulator()
@@ -129,7 +128,7 @@ class Collator:
         self._check(examples)
         if self._placeholder is not None:
             self._check_images(examples, groups)
-        origins = _origins(examples, further if groups else rows + further, groups)
+        origins = _origins(examples, drawn_rows if groups else rows + drawn_rows, groups)
         places, sources = (tuple(origin[n] for origin in origins) for n in range(2))
         if groups or step.evaluating or not any(sources):
             sources = ()

@@ -20,12 +20,12 @@ from graftwork.model.loading import Loader
 from graftwork.processes import signals
 from graftwork.processes.group import join, launched
 from graftwork.processes.launch import companion, launch
-from graftwork.registry.manager import Hooks
+from graftwork.registry.manager import Hooks, RunArguments
 from graftwork.run_folder.extending import has_other_length
 from graftwork.run_folder.folder import Folder, output_path
+from graftwork.run_folder.overwriting import overwriting
+from graftwork.run_folder.result import Run
 from graftwork.terminal.messages import say, silenced
-from graftwork.training.overwriting import overwriting
-from graftwork.training.result import Run
 
 MakeRecipe = Callable[[], Recipe]
 """Sent to other processes in place of a recipe, whose plugins each process imports for itself."""
@@ -59,29 +59,28 @@ def _train_one(
 def _start(make_recipe: MakeRecipe) -> Run:
     recipe = make_recipe()
     settings, path = recipe.settings, output_path(recipe.settings.output_dir)
-    explorer = partial(_explore_quietly, make_recipe) if settings.mode == "async" else None
-    wanted, known = settings.num_processes or launched(), {}
+    explore = partial(_explore_quietly, make_recipe) if settings.mode == "async" else None
+    wanted, in_memory = settings.num_processes or launched(), {}
     if settings.mode == "explore":
         _explore(recipe, is_alone=True)
     elif settings.launcher is not None:
-        hooks = Hooks(recipe.plugins)
-        hooks.shared.update(settings=recipe.hook_settings(), notify=say)
+        hooks = Hooks(recipe.plugins, RunArguments(recipe.hook_settings(), say))
         trainer = partial(_train_launched, make_recipe)
-        hooks.one("graftwork_launch")(train=trainer, explore=explorer, interrupt=signals.interrupt)
+        hooks.one("graftwork_launch")(train=trainer, explore=explore, interrupt=signals.interrupt)
     elif wanted == launched():
-        known = _train(recipe, explorer)
+        in_memory = _claim_and_train(recipe, explore)
     elif launched() > 1:
         raise OptionError(
             f"num_processes is {wanted}, but the launcher started {launched()}. Remove it."
         )
     else:
         launch(partial(_start, make_recipe), wanted)
-    return Run(path, Loader({}, settings.trust_remote_code), **known)
+    return Run(path, Loader({}, settings.trust_remote_code), **in_memory)
 
 
 def _train_launched(make_recipe: MakeRecipe) -> None:
     """One of the trainer's processes, under a launcher that starts the explorers too."""
-    _train(make_recipe(), None)
+    _claim_and_train(make_recipe(), None)
 
 
 def _explore_quietly(make_recipe: MakeRecipe) -> None:
@@ -96,18 +95,19 @@ def _explore(recipe: Recipe, *, is_alone: bool) -> None:
     run_explorer(recipe, is_alone=is_alone)
 
 
-def _train(recipe: Recipe, explorer: Callable[[], None] | None) -> dict[str, Any]:
+def _claim_and_train(recipe: Recipe, explore: Callable[[], None] | None) -> dict[str, Any]:
     settings = recipe.settings
     processes = join(choose_device(launched()), settings.ddp_timeout)
     folder = Folder(output_path(settings.output_dir), processes)
-    checks: list[Callable[[], None]] = []
+    check_explorer: Callable[[], None] | None = None
 
     def start_explorer() -> None:
+        nonlocal check_explorer
         goes_on = not folder.is_finished or has_other_length(folder.record, settings)
-        if explorer is not None and goes_on:
+        if explore is not None and goes_on:
             samples_here = settings.sampler is None and settings.learner is None
             competes = samples_here and recipe.schedule.lead > 0
-            checks.append(stack.enter_context(companion(explorer, competes=competes)))
+            check_explorer = stack.enter_context(companion(explore, competes=competes))
 
     try:
         with processes.watched(), folder.claimed(resume=settings.resume), ExitStack() as stack:
@@ -115,7 +115,7 @@ def _train(recipe: Recipe, explorer: Callable[[], None] | None) -> dict[str, Any
             processes.on_main(start_explorer)
             from graftwork.training.roles import run_trainer
 
-            return run_trainer(recipe, folder, next(iter(checks), lambda: None), stack)
+            return run_trainer(recipe, folder, check_explorer or (lambda: None), stack)
     except torch.OutOfMemoryError as error:
         raise TrainingError(
             "The device ran out of memory.\n"

@@ -1,5 +1,5 @@
-"""A step's gradient, tried again if memory runs out or fp16 overflows. If it is still not finite,
-finds the rows that are to blame, if any are."""
+"""Calls `compute_gradient` again if memory runs out or fp16 overflows. If the gradient is still not
+finite, finds the rows that are to blame, if any are."""
 
 import copy
 from collections import defaultdict
@@ -12,34 +12,20 @@ from graftwork.api.errors import DivergedError, TrainingError
 from graftwork.api.records import Step
 from graftwork.api.settings import CoreOptions
 from graftwork.learner.protocol import has_finite_outputs
-from graftwork.metrics import MetricAccumulator, losses
+from graftwork.metrics import MetricAccumulator
 from graftwork.model.hardware import is_out_of_memory
 from graftwork.model.scorer import all_paths
 from graftwork.processes.seeding import reseed
 from graftwork.registry.manager import copy_states
 from graftwork.terminal.messages import say
 from graftwork.training.collator import Work
-from graftwork.training.gradient import accumulate_gradient
+from graftwork.training.gradient import Gradient, compute_gradient
 from graftwork.training.objective import Objective
 
 TOO_MANY = 4
 """This many bad rows, in steps in a row where they are the majority, are taken for divergence."""
 _MOST_NOTICES = 20
 _MOST_NAMED = 10
-
-
-@attrs.frozen
-class Gradient:
-    """Describes the gradient that the learner holds. It is the same in every process."""
-
-    work: Work
-    losses: dict[str, float]
-    metrics: dict[str, float]
-    norm: float
-
-    @property
-    def is_finite(self) -> bool:
-        return isfinite(self.losses["loss"]) and isfinite(self.norm)
 
 
 @attrs.define
@@ -62,16 +48,16 @@ class FiniteGradients:
             for plugin in writers:
                 plugin.put_state(copy.deepcopy(states[plugin.name]))
 
-        def persist(part: Work) -> Gradient:
+        def retry_until_done(part: Work) -> Gradient:
             while (gradient := self._try(part, step, logged)) is None:
                 rewind()
             return gradient
 
-        def again(examples: list[int]) -> Gradient:
+        def recompute_on(examples: list[int]) -> Gradient:
             rewind()
-            return persist(work.only(sorted(examples)))
+            return retry_until_done(work.only(sorted(examples)))
 
-        gradient = persist(work)
+        gradient = retry_until_done(work)
         if gradient.is_finite:
             self._streak = 0
             return gradient
@@ -80,7 +66,7 @@ class FiniteGradients:
             f"norm is {gradient.norm:.4g}, so the run stopped before that update."
         )
         rows = _examples_by_row(work)
-        bad = self._find_bad_rows(rows, again, problem)
+        bad = self._find_bad_rows(rows, recompute_on, problem)
         named = "; ".join(bad if len(bad) <= _MOST_NAMED else [*bad[:_MOST_NAMED], "and others"])
         if bad and not self.settings.skip_bad_rows:
             raise TrainingError(
@@ -88,7 +74,7 @@ class FiniteGradients:
                 "continue without such rows, rerun with --resume --skip_bad_rows."
             )
         rest = [index for place, indices in rows.items() if place not in bad for index in indices]
-        if not bad or not (gradient := again(rest)).is_finite:
+        if not bad or not (gradient := recompute_on(rest)).is_finite:
             raise TrainingError(
                 f"{problem}\nNo single row causes it. If it was a hardware glitch, --resume will "
                 "get past it. Otherwise look for an overflow or a division by 0 in the loss."
@@ -101,8 +87,9 @@ class FiniteGradients:
     def _try(self, work: Work, step: Step, logged: MetricAccumulator) -> Gradient | None:
         """None if the learner has changed something, and wants another try."""
         learner, processes = self.objective.learner, self.objective.learner.processes
+        reseed(self.settings.seed, step.number, "train")
         try:
-            gradient = self._attempt(work, step, logged)
+            gradient = compute_gradient(self.objective, work, step, logged)
         except Exception as error:
             if not (processes.all_have(error) and all(processes.gather(is_out_of_memory(error)))):
                 raise
@@ -114,18 +101,11 @@ class FiniteGradients:
         has_overflowed = isfinite(gradient.losses["loss"]) and not isfinite(gradient.norm)
         return None if has_overflowed and learner.lower_loss_scale() else gradient
 
-    def _attempt(self, work: Work, step: Step, logged: MetricAccumulator) -> Gradient:
-        terms, metrics, learner = MetricAccumulator(), MetricAccumulator(), self.objective.learner
-        metrics.extend(logged)
-        reseed(self.settings.seed, step.number, "train")
-        accumulate_gradient(
-            self.objective, work, attrs.evolve(step, log=metrics.log), terms, metrics
-        )
-        terms, metrics = terms.gathered(learner.processes), metrics.gathered(learner.processes)
-        return Gradient(work, losses(terms), metrics.result(), learner.gradient_norm())
-
     def _find_bad_rows(
-        self, rows: dict[str, list[int]], again: Callable[[list[int]], Gradient], problem: str
+        self,
+        rows: dict[str, list[int]],
+        recompute_on: Callable[[list[int]], Gradient],
+        problem: str,
     ) -> list[str]:
         """By bisection, with real passes: a NaN spreads to all that shares a micro-batch, and one
         that is only in the gradient shows in no row's loss."""
@@ -135,7 +115,7 @@ class FiniteGradients:
                 yield places[0]
                 return
             for half in (places[: len(places) // 2], places[len(places) // 2 :]):
-                if not again([index for place in half for index in rows[place]]).is_finite:
+                if not recompute_on([index for place in half for index in rows[place]]).is_finite:
                     yield from search(half)
 
         advice = "Lower learning_rate, or try precision fp32."

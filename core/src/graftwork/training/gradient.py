@@ -1,5 +1,8 @@
 """Turns one step's work into a gradient, in micro-batches that cannot change it."""
 
+from math import isfinite
+
+import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,36 +11,61 @@ from graftwork.api.batch import Batch, example_of, put, sampler_logprobs, select
 from graftwork.api.errors import PluginError
 from graftwork.api.records import Step
 from graftwork.learner.protocol import Results
-from graftwork.metrics import MetricAccumulator, of_source
+from graftwork.learner.reference_cache import REFERENCE_LOGPROBS
+from graftwork.metrics import MetricAccumulator, losses, of_source
 from graftwork.training.collator import Work
-from graftwork.training.objective import LOGPROBS, OLD_LOGPROBS, Objective, StepPlan, active
-from graftwork.training.reference_cache import REFERENCE_LOGPROBS
+from graftwork.training.objective import LOGPROBS, OLD_LOGPROBS, Objective, active
+from graftwork.training.step_plan import StepPlan, plan_step
 
 GAP = "sampling/sampling_logp_difference/mean"
 
 
-def accumulate_gradient(
-    objective: Objective,
-    work: Work,
-    step: Step,
-    terms: MetricAccumulator,
-    metrics: MetricAccumulator,
-) -> None:
-    """Add this process's share of the step to `terms`, to `metrics` and to the learner's gradient.
+@attrs.frozen
+class Gradient:
+    """Describes the gradient that the learner holds. It is the same in every process."""
 
-    If `step.evaluating`, there is no gradient.
+    work: Work
+    losses: dict[str, float]
+    metrics: dict[str, float]
+    norm: float
+
+    @property
+    def is_finite(self) -> bool:
+        return isfinite(self.losses["loss"]) and isfinite(self.norm)
+
+
+def compute_gradient(
+    objective: Objective, work: Work, step: Step, logged: MetricAccumulator
+) -> Gradient:
+    """Leaves it in the learner. `logged` has the step's metrics so far."""
+    learner, metrics = objective.learner, MetricAccumulator()
+    terms, own_metrics = accumulate_gradient(objective, work, step)
+    metrics.extend(logged)
+    metrics.extend(own_metrics)
+    terms, metrics = terms.gathered(learner.processes), metrics.gathered(learner.processes)
+    return Gradient(work, losses(terms), metrics.result(), learner.gradient_norm())
+
+
+def accumulate_gradient(
+    objective: Objective, work: Work, step: Step
+) -> tuple[MetricAccumulator, MetricAccumulator]:
+    """Add this process's share of the step to the learner's gradient, unless `step.evaluating`.
+
+    Gives that share's loss terms and its metrics.
     """
     learner, batch, learns = objective.learner, work.batch, not step.evaluating
+    terms, metrics = MetricAccumulator(), MetricAccumulator()
     metrics.extend(work.metrics)
     if not batch.examples:
-        return
+        return terms, metrics
+    step = attrs.evolve(step, log=metrics.log)
     objective.call_before_step(batch, step)
-    plan = objective.plan(batch, step)
+    plan = plan_step(objective, batch, step)
     for name, count in plan.denominators.items():
         terms.add(name, 0.0, count if learner.processes.is_main else 0)
 
     readings = [r for r in plan.readings if r != OLD_LOGPROBS]
-    readings = [r for r in readings if r.field not in learner.missing_scores]
+    readings = [r for r in readings if r.field not in learner.unsupported_scores]
     is_on_policy = work.old_logprobs is None
     if is_on_policy and OLD_LOGPROBS in plan.readings and LOGPROBS not in readings:
         readings.append(LOGPROBS)
@@ -61,7 +89,7 @@ def accumulate_gradient(
             results[OLD_LOGPROBS] = results[LOGPROBS].detach()
         if cache:
             cache.exchange(micro.sequences, learns, results, learner.device)
-        loss, total = objective.of_microbatch(micro, results, plan, step), []
+        loss, total = objective.of_microbatch(micro, results, plan.readings, plan.active, step), []
         for name, term in loss.terms.items():
             flags = active(term)
             mask_changes.append((name, (flags != plan.active[name][where[term.unit]]).any()))
@@ -96,6 +124,7 @@ def accumulate_gradient(
         cache.share()
     if by_source:
         by_source.log(metrics, is_main=learner.processes.is_main)
+    return terms, metrics
 
 
 class _SourceLosses:

@@ -11,7 +11,7 @@ from graftwork.config.resolve import option_layers, resolve
 from graftwork.planning.plan import Plan
 from graftwork.processes.group import Processes
 from graftwork.terminal.messages import silenced
-from graftwork.training.setup import prepare
+from graftwork.training.preparation import prepare
 
 
 class Inspection:

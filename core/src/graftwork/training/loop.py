@@ -18,11 +18,12 @@ from graftwork.online.collector import PATIENCE
 from graftwork.processes import signals
 from graftwork.run_folder.folder import STOP, Folder
 from graftwork.terminal.messages import say
-from graftwork.terminal.progress import progress
+from graftwork.terminal.progress import progress as progress_bar
 from graftwork.terminal.summary import headline
 from graftwork.training.checkpointer import Checkpointer
 from graftwork.training.events import Events
 from graftwork.training.finite_gradient import FiniteGradients
+from graftwork.training.rescue import Rescuer
 from graftwork.training.step_source import StepSource
 from graftwork.training.validation import Best, Validator
 
@@ -60,6 +61,7 @@ class Loop:
     events: Events
     folder: Folder
     checkpointer: Checkpointer
+    rescuer: Rescuer
     notify: Notify
     _unevaluated: Line | None = attrs.field(default=None, init=False)
     """The line of the resumed step, if a signal made the run give up its evaluation."""
@@ -77,73 +79,65 @@ class Loop:
             )
 
     def run(self, received: list[int]) -> None:
-        """Train up to the end, and save the model. `received` fills with signals."""
-        done, total = self.progress, self.source.total_steps
+        """Train up to the end, and save the model. Signals are added to `received` as they come."""
+        progress, total = self.progress, self.source.total_steps
         is_alone = self.learner.processes.count == 1
         with nullcontext() if is_alone else signals.spread(self.folder.path / STOP):
             self._start(received)
-            with progress(done.step, total) as show:
-                while done.step < total and not done.stopped:
+            with progress_bar(progress.step, total) as show:
+                while progress.step < total and not progress.stopped:
                     self._after_step(self._step(), received, show)
-            if done.stopped:
-                say(f"Stopping after step {done.step}: {done.stopped}.")
+            if progress.stopped:
+                say(f"Stopping after step {progress.step}: {progress.stopped}.")
             self._finish()
 
     def _step(self) -> Line:
-        done, start, logged = self.progress, time.perf_counter(), MetricAccumulator()
-        step = Step(number=done.step + 1, total=self.source.total_steps, log=logged.log)
+        progress, start, logged = self.progress, time.perf_counter(), MetricAccumulator()
+        step = Step(number=progress.step + 1, total=self.source.total_steps, log=logged.log)
 
-        with self.checkpointer.on_error(done.step, changes_states=True):
+        with self.rescuer.saving_on_error(progress.step, changes_states=True):
             work = self.source.next(step)
             gradient = self.gradients.compute(work, step, logged)
-        update = self.learner.step(step.number, self.schedule(done.step), gradient.norm)
+        update = self.learner.step(step.number, self.schedule(progress.step), gradient.norm)
 
-        done.step += 1
-        done.tokens += sum(len(sequence.ids) for sequence in gradient.work.batch.sequences)
+        progress.step += 1
+        progress.tokens += sum(len(sequence.ids) for sequence in gradient.work.batch.sequences)
         if gradient.work.batch.examples or not work.batch.examples:  # not all rows were bad
             self.checkpointer.prune(self.best.step)
         line = {"step": step.number, **gradient.losses, **update}
-        line |= {"step_time": time.perf_counter() - start, "num_tokens": done.tokens}
+        line |= {"step_time": time.perf_counter() - start, "num_tokens": progress.tokens}
         line |= self.source.stepped(line)
         self._watch_gradient(line["grad_norm"])
         return line | {name: value for name, value in gradient.metrics.items() if name not in line}
 
     def _after_step(self, line: Line, received: list[int], show: Callable[[Line], None]) -> None:
         """Evaluate, log, send events and save, in that order."""
-        settings, done, total = self.settings, self.progress, self.source.total_steps
-        is_last, is_due = done.step == total, _is_multiple(done.step, settings.save_steps)
+        settings, progress, total = self.settings, self.progress, self.source.total_steps
+        is_last, is_due = progress.step == total, _is_multiple(progress.step, settings.save_steps)
         names: list[EventName] = ["step"]
         is_best = False
-        if self.validator and (is_last or _is_multiple(done.step, settings.eval_steps)):
-            with self.checkpointer.on_error(done.step, unlogged=line):
-                line |= self.validator(done.step, total)
-            with self.checkpointer.on_error(done.step, unlogged=line):
+        if self.validator and (is_last or _is_multiple(progress.step, settings.eval_steps)):
+            with self.rescuer.saving_on_error(progress.step, unlogged=line):
+                line |= self.validator(progress.step, total)
                 is_best = self.best.judge(line, saved=is_due)
-            done.stopped = None if is_last else self.best.reason_to_stop()
+            progress.stopped = None if is_last else self.best.reason_to_stop()
             self.folder.record |= self.best.record()
             names.append("evaluate")
         self.folder.log(line)
         show(line)
-        with self.checkpointer.on_error(done.step):
+        with self.rescuer.saving_on_error(progress.step):
             requests = self._send(*names)
         if "stop" in requests and not is_last:
-            done.stopped = "a callback asked for it"
+            progress.stopped = "a callback asked for it"
 
-        goes_on = not (is_last or done.stopped)
+        goes_on = not (is_last or progress.stopped)
         signalled = max(self.learner.processes.gather(max(received, default=0))) if goes_on else 0
         keep = is_due or bool(signalled) or "save" in requests
-        path = None
-        if keep or is_best:
-            path = self.checkpointer.save(done.step, keep=keep)
-        elif goes_on and settings.save_steps:
-            path = self.checkpointer.save_if_overdue(done.step)
-        elif settings.save_steps:
-            path = self.checkpointer.save_last(done.step)
+        path = self.checkpointer.after_step(
+            progress.step, keep=keep, is_best=is_best, is_last=not goes_on
+        )
         if path:
-            self.source.committed(done.step, finished=False)
             self._send("save", checkpoint=path)
-        elif done.step == 1:
-            self.checkpointer.check_states()  # a mistake should not come to light days later
         if signalled:
             say(f"Saved {path}. To continue, rerun with --resume.")
             signals.leave(signalled)
@@ -154,7 +148,7 @@ class Loop:
         if self._unevaluated is not None:
             self._after_step(self._unevaluated, received, lambda line: None)
         elif self.validator and self.settings.eval_on_start and not self.folder.history:
-            with self.checkpointer.on_error(0):
+            with self.rescuer.saving_on_error(0):
                 line = {"step": 0, **self.validator(0, self.source.total_steps)}
             self.folder.log(line)
             say(f"Before training: {headline(line)}")
@@ -181,13 +175,14 @@ class Loop:
         return self.events.send(*names, model=self.learner.policy(), checkpoint=checkpoint)
 
     def _watch_gradient(self, norm: float) -> None:
-        done = self.progress
-        done.idle = 0 if norm else done.idle + 1
-        if done.idle == min(PATIENCE, self.source.total_steps):
+        progress = self.progress
+        progress.idle = 0 if norm else progress.idle + 1
+        if progress.idle == min(PATIENCE, self.source.total_steps):
+            first = progress.step - progress.idle + 1
             self.notify(
-                f"Nothing was learnt in steps {done.step - done.idle + 1} to {done.step}: the "
-                "gradient was 0. Check that not everything is masked and, in an online run, that "
-                "rewards differ within a group."
+                f"Nothing was learnt in steps {first} to {progress.step}: the gradient was 0. "
+                "Check that not everything is masked and, in an online run, that rewards differ "
+                "within a group."
             )
 
 

@@ -1,6 +1,6 @@
-"""The run's losses as one function, and the plan that a step's micro-batches follow."""
+"""The run's losses as one function, whose terms and metrics are checked."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from zlib import crc32
 
 import attrs
@@ -8,36 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork.api.batch import Batch, example_of, selector
-from graftwork.api.errors import ModelError, PluginError, SplitError, describe
+from graftwork.api.batch import Batch, example_of
+from graftwork.api.errors import PluginError, SplitError
 from graftwork.api.hookspecs import Score
 from graftwork.api.records import Sequence, Step
 from graftwork.api.scores import Reading, Scores
 from graftwork.api.terms import Loss, Term, per_sequence
-from graftwork.learner.protocol import Learner, ModelInfo, Results
-from graftwork.learner.remote import lacks
+from graftwork.learner.protocol import Learner, Results, lacks
+from graftwork.learner.reference_cache import ReferenceCache
 from graftwork.model.embeddings import Embed
-from graftwork.model.scorer import CLASSIFIER_FIELDS, ROUTER_LOSS, named_model
+from graftwork.model.scorer import ROUTER_LOSS
 from graftwork.registry.manager import Hooks
-from graftwork.training.reference_cache import ReferenceCache
 
 OLD_LOGPROBS = Reading("old_logprobs", ("policy",))
 LOGPROBS = Reading("logprobs", ("policy",))
-
-
-@attrs.frozen(eq=False)
-class StepPlan:
-    """What a whole step needs, known before any model runs."""
-
-    readings: list[Reading]
-    differentiable: set[Reading]
-    active: dict[str, Tensor]
-    """For each term, which of the step's tokens, sequences or examples add to it."""
-    denominators: dict[str, int]
-    counted: dict[str, Tensor]
-    """For each term, the example of everything that its denominator counts."""
-    examples: list[int]
-    """Those that add to some term."""
 
 
 def active(term: Term) -> Tensor:
@@ -52,7 +36,7 @@ class Objective:
         self.learner, self.cache = learner, cache
         self.before_step = hooks.all("graftwork_before_step")
         self._providers = hooks.all("graftwork_loss")
-        self._embedders, self._seed = hooks.all("graftwork_embed"), hooks.shared["settings"].seed
+        self._embedders, self._seed = hooks.all("graftwork_embed"), hooks.shared.settings.seed
 
     def embed(self, step: Step) -> Embed | None:
         """The providers of `graftwork_embed` as one function, if there are any."""
@@ -81,18 +65,28 @@ class Objective:
         for provider in self.before_step:
             provider(batch=batch, score=score, step=step)
 
-    def of_microbatch(self, micro: Batch, results: Results, plan: StepPlan, step: Step) -> Loss:
-        """Scores that the learner lacks get two different placeholders. No term may depend on
-        them, and metrics that do are left out."""
-        lacking = [r for r in plan.readings if r.field in self.learner.missing_scores]
+    def of_microbatch(
+        self,
+        micro: Batch,
+        results: Results,
+        readings: list[Reading],
+        names: Collection[str],
+        step: Step,
+    ) -> Loss:
+        """`readings` and the terms' `names` are those of the whole step.
+
+        If the learner cannot give a score, the loss runs twice, on different placeholders. No term
+        may then differ, and the metrics that do are left out.
+        """
+        lacking = [r for r in readings if r.field in self.learner.unsupported_scores]
         if not lacking:
-            return self._checked(micro, results, plan, step)
+            return self._checked(micro, results, names, step)
         zeros, others = torch.zeros(len(micro.ids)), torch.linspace(1, 9, len(micro.ids))
         loss, again = (
             self._checked(
                 micro,
                 results | {r: values > 0 if r.field == "greedy" else values for r in lacking},
-                plan,
+                names,
                 step,
             )
             for values in (zeros, others)
@@ -110,7 +104,7 @@ class Objective:
         }
         return attrs.evolve(loss, **kept)
 
-    def _checked(self, micro: Batch, results: Results, plan: StepPlan, step: Step) -> Loss:
+    def _checked(self, micro: Batch, results: Results, names: Collection[str], step: Step) -> Loss:
         def read(reading: Reading) -> Tensor:
             if reading not in results:
                 raise PluginError(
@@ -120,9 +114,9 @@ class Objective:
             return results[reading]
 
         loss = self(micro, read, step)
-        if loss.terms.keys() != plan.active.keys():
+        if loss.terms.keys() != {*names}:
             raise PluginError(
-                f"The loss gave the terms {', '.join(plan.active)} for the whole step, and "
+                f"The loss gave the terms {', '.join(names)} for the whole step, and "
                 f"{', '.join(loss.terms)} for a part of it.\nReturn the same terms always."
             )
         return loss
@@ -161,151 +155,11 @@ class Objective:
             terms["router"] = per_sequence(self.learner.router_coefficient * metrics["aux_loss"])
         return Loss(terms, metrics=metrics, minima=minima, maxima=maxima)
 
-    def plan(self, batch: Batch, step: Step) -> StepPlan:
-        """Call the losses on the whole step with placeholder scores, and watch what they do."""
-        placeholders: dict[Reading, Tensor] = {}
-        step = attrs.evolve(step, log=lambda name, value: None)
-        generator = torch.Generator().manual_seed(step.number)
-
-        def read(reading: Reading) -> Tensor:
-            if reading not in placeholders:
-                reading = self._tried(reading, batch)
-                placeholders[reading] = self._placeholder(reading, batch, generator)
-            return placeholders[reading]
-
-        with torch.enable_grad():
-            terms = self(batch, read, step).terms
-            leaves = {
-                reading: value for reading, value in placeholders.items() if value.requires_grad
-            }
-            outputs = [term.values.sum() for term in terms.values() if term.values.requires_grad]
-        if not outputs:
-            raise PluginError(
-                "No term of the loss depends on a trained model, so nothing would be learnt.\n"
-                "Look for a stray detach() or item()."
-            )
-        gradients = torch.autograd.grad(outputs, list(leaves.values()), allow_unused=True)
-
-        flags = {name: active(term) for name, term in terms.items()}
-        if len(batch.examples) > 1:
-            self._check_alone(batch, read, step, terms)
-        # Count before splitting: a mean of micro-batch means overweights short answers.
-        counted = {
-            name: example_of(batch, term.unit)[... if term.mask is None else term.mask]
-            for name, term in terms.items()
-        }
-        needed = torch.cat([example_of(batch, t.unit)[flags[name]] for name, t in terms.items()])
-        examples = sorted(set(needed.tolist()))
-        for model, context in {view for r in placeholders for view in r.views if view[1]}:
-            sequences = [s for index in examples for s in batch.examples[index].sequences]
-            self._check_context(model, context, sequences)
-        return StepPlan(
-            readings=list(placeholders),
-            differentiable={r for r, g in zip(leaves, gradients, strict=True) if g is not None},
-            active=flags,
-            denominators={name: len(examples) for name, examples in counted.items()},
-            counted=counted,
-            examples=examples,
-        )
-
-    def _check_context(self, model: str, context: str, sequences: list[Sequence]) -> None:
-        limit = self.learner.models[model].context
-        for sequence in sequences:
-            if context not in sequence.contexts:
-                raise PluginError(
-                    f'The loss reads the context "{context}", which a sequence lacks.\n'
-                    "Give it to each in collate, with Sequence.with_context."
-                )
-            if limit and (length := len(sequence.in_context(context).ids)) > limit:
-                raise ModelError(
-                    f"The {model} model reads {limit} tokens, and a sequence has {length} in the "
-                    f'context "{context}".\nLower max_length or max_completion_length, or shorten '
-                    "what that context adds."
-                )
-
-    @torch.no_grad()
-    def _check_alone(
-        self, batch: Batch, read: Callable[[Reading], Tensor], step: Step, terms: Mapping[str, Term]
-    ) -> None:
-        """One example's values must not depend on the others, or they would depend on the split."""
-        alone, where = selector(batch)([0])
-
-        def read_alone(reading: Reading) -> Tensor:
-            return read(reading)[where["sequence" if reading == ROUTER_LOSS else "token"]]
-
-        for name, term in self(alone, read_alone, step).terms.items():
-            if name in terms:
-                flags, together = active(term), terms[name].values[where[term.unit]]
-                if not term.values[flags].allclose(together[flags], 1e-3, 1e-4, equal_nan=True):
-                    raise SplitError(
-                        f'The term "{name}" gives an example different values alone and in a '
-                        "batch, so the gradient would depend on microbatch_tokens.\n"
-                        "Take statistics across examples in graftwork_before_step."
-                    )
-
-    def _tried(self, reading: Reading, batch: Batch) -> Reading:
-        """Refuses what the models cannot give, and notes what a function of logits detaches."""
-        models = [named_model(self.learner.models, name) for name in reading.models]
-        for name, model in zip(reading.models, models, strict=True):
-            if model.is_classifier != (reading.field in CLASSIFIER_FIELDS):
-                kind = "classifier" if model.is_classifier else "language model"
-                raise PluginError(
-                    f'The model "{name}" is a {kind} and has no {reading.field}.\n'
-                    "A Model with `num_labels` is a classifier."
-                )
-        if reading.function is not None and "logits" in self.learner.missing_scores:
-            raise lacks("a model's logits")
-        if reading.field == OLD_LOGPROBS.field and reading != OLD_LOGPROBS:
-            raise PluginError(
-                "old_logprobs exists only for the policy in its default context. Read logprobs "
-                "instead."
-            )
-        return reading if reading.function is None else _try_function(reading, models, batch)
-
-    def _placeholder(self, reading: Reading, batch: Batch, generator: torch.Generator) -> Tensor:
-        """Random, so that a mask made from scores will differ from the real one and be caught."""
-        models = [self.learner.models[name] for name in reading.models]
-        shape = [len(batch.example_of_sequence if reading == ROUTER_LOSS else batch.ids)]
-        if reading.field == "outputs":
-            shape.append(models[0].outputs)
-        values = torch.empty(shape).exponential_(generator=generator).to(batch.ids.device)
-        if reading.field == "greedy":
-            return values > 1
-        trained = reading != OLD_LOGPROBS and any(model.is_trained for model in models)
-        trained = trained and not reading.detached.issuperset(reading.views)
-        return (-values if "logprobs" in reading.field else values).requires_grad_(trained)
-
 
 def _same(first: Tensor, second: Tensor | None) -> bool:
     if second is None or first.shape != second.shape:
         return False
     return bool(first.float().allclose(second.float(), 0, 0, equal_nan=True))
-
-
-def _try_function(reading: Reading, models: list[ModelInfo], batch: Batch) -> Reading:
-    """Notes the logits that get no gradient. On this many rows a function cannot use the batch."""
-    rows, device = 3 if len(batch.ids) == 2 else 2, batch.ids.device
-    logits = [
-        torch.ones(rows, m.outputs, device=device, requires_grad=m.is_trained) for m in models
-    ]
-    remedy = (
-        "It gets [n, vocabulary] logits for each model, and `ids` if it has that parameter. It "
-        "must return [n]."
-    )
-    try:
-        result = reading.apply(logits, torch.zeros(rows, dtype=torch.long, device=device))
-    except Exception as error:
-        raise PluginError(
-            f"The function for map_logits raised {describe(error)}\n{remedy}"
-        ) from error
-    if not isinstance(result, Tensor) or result.shape != (rows,):
-        raise PluginError(f"The function for map_logits gave {result!r:.60}.\n{remedy}")
-    leaves = [(v, own) for v, own in zip(reading.views, logits, strict=True) if own.requires_grad]
-    followed = set()
-    if result.requires_grad and leaves:
-        gradients = torch.autograd.grad(result.sum(), [own for _, own in leaves], allow_unused=True)
-        followed = {view for (view, _), g in zip(leaves, gradients, strict=True) if g is not None}
-    return attrs.evolve(reading, detached=frozenset(reading.views) - followed)
 
 
 def _check_term(subject: str, term: Term, batch: Batch) -> None:

@@ -24,23 +24,24 @@ from graftwork.terminal.messages import say
 from graftwork.terminal.notebook import off_any_loop
 from graftwork.training import setup
 from graftwork.training.events import Events
+from graftwork.training.preparation import Prepared, prepare
 from graftwork.training.step_source import total_steps
 
 
 def run_trainer(
-    recipe: Recipe, folder: Folder, check_explorer: Callable[[], None], explorer: ExitStack
+    recipe: Recipe, folder: Folder, check_explorer: Callable[[], None], explorer_cleanup: ExitStack
 ) -> dict[str, Any]:
     """Start the run in a claimed folder, resume it, or find it finished. Gives parts of a `Run`."""
-    run = setup.prepare(recipe, folder.processes)
+    run = prepare(recipe, folder.processes)
     events = Events(run.hooks, run.callbacks, folder, run.encoder.tokenizer)
-    with events.opened(), explorer:  # an explorer need not outlast an upload
+    with events.opened(), explorer_cleanup:  # an explorer need not outlast an upload
         if _has_finished(run, folder):
             say(f"The run in {folder.path} has already finished.")
             return {}
-        return _train(run, folder, events, check_explorer)
+        return _build_and_run(run, folder, events, check_explorer)
 
 
-def _has_finished(run: setup.Prepared, folder: Folder) -> bool:
+def _has_finished(run: Prepared, folder: Folder) -> bool:
     """Refuses a folder that holds another run."""
     if not run.processes.agree((run.record["data_fingerprint"], run.record["other_fingerprints"])):
         raise OptionError("The processes read different data. Give them all the same dataset.")
@@ -59,8 +60,8 @@ def _has_finished(run: setup.Prepared, folder: Folder) -> bool:
     return folder.is_finished and not is_longer
 
 
-def _train(
-    run: setup.Prepared, folder: Folder, events: Events, check_explorer: Callable[[], None]
+def _build_and_run(
+    run: Prepared, folder: Folder, events: Events, check_explorer: Callable[[], None]
 ) -> dict[str, Any]:
     checkpoint = last_checkpoint(folder.path, run.processes)
     reports = run.inputs.all_reports
@@ -86,7 +87,7 @@ def _train(
             "model_fingerprint": run.models.given,
             "processes": run.processes.count,
             "steps": loop.source.total_steps,
-            "reward_weights": dict(run.reward_weights),
+            "reward_weights": dict(run.hooks.shared.reward_weights),
             "plan": run.plan and run.plan.as_json(),
             "notices": run.notices,
         }
@@ -109,19 +110,19 @@ def _train(
             say(f"Saved in {folder.path}.")
         events.send("end", model=learner.policy(is_finished=True))
 
-    known = {"tokenizer": run.encoder.tokenizer, "metrics": folder.history}
+    in_memory = {"tokenizer": run.encoder.tokenizer, "metrics": folder.history}
     if (model := learner.policy(is_finished=True)) is None:
-        return known
+        return in_memory
     # Where its tokenizer is, and what an adapter trained on it must name as its base.
     model.name_or_path = os.path.abspath(folder.path)
     if not is_adapted(model):
         model.config.name_or_path = model.name_or_path
-    return {"model": model, **known}
+    return {"model": model, **in_memory}
 
 
 def run_explorer(recipe: Recipe, *, is_alone: bool) -> None:
-    """Explore for a trainer. If it `is_alone`, nothing says that a trainer has been started."""
-    run = setup.prepare(recipe, Processes(), role="explore")
+    """Explore for a trainer. `is_alone`: launched separately, so none may be running yet."""
+    run = prepare(recipe, Processes(), role="explore")
     with ExitStack() as last, setup.open_buffer(run, "explore") as buffer, ExitStack() as stack:
         assert buffer is not None
         if buffer.is_finished():

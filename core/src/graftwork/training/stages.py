@@ -18,16 +18,16 @@ from graftwork.config.resumed import DEFAULTS_VERSION, Beginning
 from graftwork.model.hardware import choose_device
 from graftwork.model.loading import Loader
 from graftwork.processes.group import Processes, join, launched
-from graftwork.registry.manager import Hooks, builtin_plugins
+from graftwork.registry.manager import Hooks, RunArguments, builtin_plugins
 from graftwork.run_folder.extending import has_other_length
 from graftwork.run_folder.files import read_stamped
 from graftwork.run_folder.folder import METRICS, Folder, output_path
+from graftwork.run_folder.overwriting import overwriting
 from graftwork.run_folder.record import refuse, without_secrets
+from graftwork.run_folder.result import Run
 from graftwork.terminal.messages import say
 from graftwork.training.events import Callbacks, Events
-from graftwork.training.overwriting import overwriting
-from graftwork.training.result import Run
-from graftwork.training.setup import prepare
+from graftwork.training.preparation import prepare
 
 _WHOLE = ("output_dir", "resume", "overwrite", "push_to_hub", "hub_model_id", "hub_private_repo")
 """Options of the whole, which no stage sets for itself."""
@@ -130,8 +130,7 @@ def _train_stages(stages: list[_Stage], train: Callable[..., Run]) -> Run:
             if has_other_length(_record(folder.path / stage.name), stage.recipe.settings):
                 reason = f"the length of {stage.name} has changed, but {later} started from it"
                 refuse(folder.path, [reason])
-        hooks = Hooks(builtin_plugins())
-        hooks.shared.update(settings=stages[0].recipe.hook_settings(), notify=say, encoder=None)
+        hooks = Hooks(builtin_plugins(), RunArguments(stages[0].recipe.hook_settings(), say))
         with Events(hooks, Callbacks(()), folder, None).opened():
             if len(begun) < len(stages):
                 _check_later_stages(stages)

@@ -4,7 +4,6 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from math import ceil
 from typing import Any, Protocol
-from zlib import crc32
 
 import attrs
 import torch
@@ -20,6 +19,7 @@ from graftwork.processes.seeding import reseed
 from graftwork.training.collator import Collator, Work
 from graftwork.training.events import Events
 from graftwork.training.objective import LOGPROBS, OLD_LOGPROBS, Objective
+from graftwork.training.step_plan import plan_step
 
 
 class StepSource(Protocol):
@@ -90,7 +90,7 @@ class RolloutSource:
         self.total_steps = total_steps(settings, collector.tasks.dataset)
 
     def next(self, step: Step) -> Work:
-        version = step.number - 1
+        version = step.number - 1  # of the policy; the next round starts after the ready steps
         self._groups.begin_step(step, version + len(self._ready))
         while not self._ready or self._groups.is_due_early(version + len(self._ready), step):
             self._collate_round(step)
@@ -102,6 +102,7 @@ class RolloutSource:
         return attrs.evolve(work, metrics=metrics)
 
     def _collate_round(self, now: Step) -> None:
+        """Sample the round that follows the ready steps, and queue its work."""
         first, uses = now.number + len(self._ready), self._settings.num_iterations
         batches, works = self._collector.batches(attrs.evolve(now, number=first), now), []
         reseed(self._settings.seed, first, "collate")
@@ -133,7 +134,7 @@ class RolloutSource:
         batch, objective = work.batch, self._objective
         needed = set(range(len(batch.examples)))
         if needed and not objective.before_step:  # else their plans cannot be known yet
-            plans = [objective.plan(batch, step) for step in steps]
+            plans = [plan_step(objective, batch, step) for step in steps]
             needed = {i for plan in plans if OLD_LOGPROBS in plan.readings for i in plan.examples}
         part, where = selector(batch)(sorted(needed))
         old = torch.zeros(len(batch.ids), device=batch.ids.device)
@@ -154,9 +155,7 @@ class RolloutSource:
         return attrs.evolve(work, old_logprobs=old)
 
     def stepped(self, line: Mapping[str, float]) -> dict[str, float]:
-        weights = self._groups.publisher
-        weights.lineage = crc32(f"{weights.lineage} {line['loss']} {line['grad_norm']}".encode())
-        return self._groups.step_metrics(line["step_time"])
+        return self._groups.stepped(line)
 
     def committed(self, step: int, *, finished: bool) -> None:
         self._groups.commit(step, finished=finished)
@@ -166,7 +165,6 @@ class RolloutSource:
         works = list(dict.fromkeys(self._ready))
         return {
             **self._collector.state_dict(),
-            "lineage": self._groups.publisher.lineage,
             "drawn": dict(self._drawn),
             "order": [works.index(work) for work in self._ready],
             "works": [work.state_dict() for work in works],
@@ -174,6 +172,6 @@ class RolloutSource:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._collector.load_state_dict(state)
-        self._groups.publisher.lineage, self._drawn = state["lineage"], Counter(state["drawn"])
+        self._drawn = Counter(state["drawn"])
         works = [Work.restored(work, self._objective.learner.device) for work in state["works"]]
         self._ready = deque(works[index] for index in state["order"])

@@ -48,9 +48,7 @@ class Validator:
             for source, works in self._works(self.collator, groups, step) if self.collator else ():
                 own_terms, own = MetricAccumulator(), MetricAccumulator()
                 for work in works:
-                    batch = MetricAccumulator(), MetricAccumulator()
-                    logged = attrs.evolve(step, log=batch[1].log)
-                    accumulate_gradient(self.objective, work, logged, *batch)
+                    batch = accumulate_gradient(self.objective, work, step)
                     own_terms.extend(batch[0])
                     own.extend(batch[1])
                     if self.keep_batch:

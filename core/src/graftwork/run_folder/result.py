@@ -17,10 +17,10 @@ class Run:
     If other processes did the training, or did it earlier, the model is loaded on first use.
     """
 
-    def __init__(self, output_dir: Path, loader: Loader, /, **known: Any) -> None:
+    def __init__(self, output_dir: Path, loader: Loader, /, **in_memory: Any) -> None:
         self.output_dir = output_dir
         self._path, self._loader = output_dir.absolute(), loader
-        vars(self).update(known)
+        vars(self).update(in_memory)
 
     @cached_property
     def model(self) -> Any:
