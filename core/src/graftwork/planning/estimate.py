@@ -85,6 +85,10 @@ class Job:
     """How many could be sampled at once on the trainer's devices, over all processes."""
     shares_device: bool = False
     """Whether a plugin's sampler does that, with a copy of the policy on each."""
+    explorer_completions: int = 0
+    """How many completions an explorer could have waiting at once."""
+    explorer_rows: int = 0
+    """How many of them it decodes at once on the trainer's device, or 0 if it is not there."""
     sampled_tokens: int = 0
     """The most in a prompt and its completion."""
     prompt_tokens: int = 0
@@ -124,10 +128,18 @@ def _sampler_weights(job: Job) -> int:
     return int(policy.frozen_bytes if policy.bits else job.itemsize * policy.sizes.parameters)
 
 
+def _explorer_bytes(job: Job) -> int:
+    """An explorer is one process, which samples from a whole policy and has no optimiser."""
+    alone = attrs.evolve(job, models=job.models[:1], processes=1, state_bytes=0, explorer_rows=0)
+    choices = Choices(savings=Savings(), strategy=None, sampler_rows=job.explorer_rows)
+    return sampling(attrs.evolve(alone, completions=job.explorer_completions), choices).total()
+
+
 def resident(job: Job, strategy: str | None) -> Parts:
+    """What is on the device both while the run trains and while it samples."""
     weights = job.processes if strategy == "fsdp" else 1
     states = job.processes if strategy in ("fsdp", "deepspeed") else 1
-    parts = Parts()
+    parts = Parts(explorer=_explorer_bytes(job) if job.explorer_rows else 0)
     for model in job.models:
         held = model.frozen_bytes + 4 * model.changing
         parts["weights"] += int(held / (1 if model.is_whole or model.is_borrower else weights))

@@ -86,6 +86,15 @@ def _shares_device(recipe: Recipe, device: torch.device, processes: int) -> bool
     return shares and settings.mode == "sync"
 
 
+def _has_explorer(settings: CoreOptions, device: torch.device, processes: int) -> bool:
+    """Whether an explorer samples from its own copy of the policy on the trainer's device."""
+    if settings.mode != "async" or settings.sampler is not None or settings.launcher is not None:
+        return False
+    # All ranks must make the same plan, and other machines cannot see the first one's spare GPU.
+    is_one_machine = int(os.environ.get("LOCAL_WORLD_SIZE", processes)) == processes
+    return not (device.type == "cuda" and is_one_machine and torch.cuda.device_count() > processes)
+
+
 def freedom(recipe: Recipe, models: Models, strategy: str | None) -> Freedom:
     """`strategy` is the one that was asked for, if any."""
     settings, adapter = recipe.settings, _adapter(models)
@@ -110,6 +119,8 @@ def freedom(recipe: Recipe, models: Models, strategy: str | None) -> Freedom:
     # A GPU reads all the weights for each token, so further rows cost it little.
     is_alone = models.device.type == "cuda" and settings.mode == "sync"
     rows = GPU_ROWS if is_alone and "sampler_rows" not in recipe.given else settings.sampler_rows
+    # An algorithm's own rollout may sample from its other models, which FSDP does not gather.
+    has_rollout = hasattr(recipe.plugins[0].target, "graftwork_rollout")
     return Freedom(
         start=Choices(savings=Savings(**given), strategy=strategy, sampler_rows=rows),
         fixed={*given, *ruled_out},
@@ -117,6 +128,7 @@ def freedom(recipe: Recipe, models: Models, strategy: str | None) -> Freedom:
         ruled_out=ruled_out,
         possible=possible,
         is_shardable=is_shardable,
+        avoids_fsdp=has_rollout and len(models.declared) > 1,
     )
 
 
@@ -176,7 +188,13 @@ def describe_job(
 ) -> Job:
     """Completions are taken to be as long as they may be, and to have one turn."""
     settings, is_online = recipe.settings, recipe.algorithm.online
-    held = _held(models, rewards)
+    held_out = datasets.get("eval_tasks") or datasets["eval_dataset"]
+    is_sync, has_explorer = (
+        settings.mode == "sync",
+        _has_explorer(settings, models.device, processes),
+    )
+    # Reward models are loaded by each process that samples.
+    held = _held(models, [*rewards] * (bool(is_sync or held_out) + has_explorer))
     if held[0].bits and not held[0].is_adapted and not models.adaptation.merge:
         raise ModelError("The weights of the policy are quantised. Set use_peft to train it.")
     method = quantised.method(models.loader.config(settings.model))
@@ -190,13 +208,11 @@ def describe_job(
     sampled = (prompts.most_tokens if prompts else longest) + settings.max_completion_length
     sampled = min(sampled, models.encoder.max_length or sampled)
     rows = min(settings.batch_size, len(datasets["dataset"] or ()))
-    completions = rows * settings.steps_per_generation * settings.num_generations * is_online
-    held_out = datasets.get("eval_tasks") or datasets["eval_dataset"]
+    per_round = rows * settings.steps_per_generation * settings.num_generations * is_online
+    completions = per_round if is_sync else 0
+    rounds = ceil(recipe.schedule.lead / recipe.schedule.span) + 1 if has_explorer else 0
     if recipe.generates and held_out:
         completions = max(completions, len(held_out) * settings.num_generations)
-    if settings.mode == "async" and settings.sampler is None:  # the explorer shares the device
-        copied = held[0].sizes if held[0].is_adapted else attrs.evolve(held[0].sizes, itemsize=4)
-        held.append(Held(sizes=copied, bits=held[0].bits, is_whole=True))
     shares = _shares_device(recipe, models.device, processes)
     samples_here = shares or (settings.sampler is None and settings.mode != "train")
     image = max(rows.largest_image for rows in datasets.values() if rows)
@@ -211,6 +227,8 @@ def describe_job(
         step_tokens=rows * (sampled * settings.num_generations if is_online else longest),
         completions=completions if samples_here else 0,
         shares_device=shares,
+        explorer_completions=per_round * rounds,
+        explorer_rows=settings.sampler_rows if has_explorer else 0,
         sampled_tokens=sampled,
         prompt_tokens=prompts.most_tokens if prompts else longest,
         completion_tokens=settings.max_completion_length,
@@ -229,7 +247,7 @@ def device_memory(settings: CoreOptions, device: torch.device, processes: int) -
         return int(psutil.virtual_memory().total) // int(
             os.environ.get("LOCAL_WORLD_SIZE", processes)
         )
-    if settings.mode == "async" and device.type != "mps":  # the job counts the explorer itself
+    if _has_explorer(settings, device, processes) and device.type != "mps":  # the job counts it
         return torch.accelerator.get_memory_info(device)[1]
     return free_memory(device) + torch.accelerator.memory_allocated(device)
 

@@ -36,6 +36,8 @@ class Freedom:
     """The strategies, had the user named none."""
     is_shardable: bool
     """Whether the weights are, whatever the optimiser."""
+    avoids_fsdp: bool
+    """Whether to take DDP wherever it fits, even if FSDP would be faster."""
 
 
 def _candidates(job: Job, freedom: Freedom, strategy: str | None) -> Iterator[Choices]:
@@ -84,11 +86,13 @@ def choose(job: Job, freedom: Freedom, memory: int) -> Choices:
         sizes = [estimate.training(job, candidate).total() for candidate in candidates]
         enough = USABLE * memory if min(sizes) <= USABLE * memory else 1.01 * min(sizes)
         choices = next(c for c, size in zip(candidates, sizes, strict=True) if size <= enough)
-        choices = attrs.evolve(choices, sampler_rows=_sampler_rows(job, choices, memory))
         is_slowed = choices not in candidates[:2]  # by more than gradient checkpointing
+        choices = attrs.evolve(choices, sampler_rows=_sampler_rows(job, choices, memory))
         size = max(estimate.training(job, choices).total(), USABLE * memory)
         is_too_large = estimate.sampling(job, choices).total() > memory
         found.append(((is_too_large, size, is_slowed), choices))
+        if freedom.avoids_fsdp and not is_too_large and size <= memory:
+            break
     return _enlarged(job, min(found, key=lambda pair: pair[0])[1], memory)
 
 
@@ -132,6 +136,12 @@ def remedies(job: Job, freedom: Freedom, memory: int) -> list[str]:
         changes["load_in_4bit" if policy.is_adapted else "use_peft and load_in_4bit"] = needs(
             adapted(4)
         )
+    if job.explorer_rows:
+        changes["the explorer on a device of its own"] = needs(attrs.evolve(job, explorer_rows=0))
+    for rows in (2**power for power in range(10, -1, -1) if 2**power < job.explorer_rows):
+        if (size := needs(attrs.evolve(job, explorer_rows=rows))) < inf:
+            changes[f"sampler_rows {rows}"] = size
+            break
     for tokens in (2**power for power in range(17, 8, -1) if 2**power < job.longest):
         shorter = attrs.evolve(job, longest=tokens, sampled_tokens=min(job.sampled_tokens, tokens))
         if (size := needs(shorter)) < inf:
