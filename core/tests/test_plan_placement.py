@@ -66,7 +66,7 @@ def test_an_explorer_elsewhere_takes_none_of_the_trainers_memory(plan, apart):
 @pytest.mark.needs("buffer")
 def test_an_explorer_on_the_trainers_device_samples_while_that_trains(plan):
     options = {**LONG, "num_processes": 2, "strategy": "ddp", "gradient_checkpointing": True}
-    shared, apart = (plan("80GB", mode="async", gpus=gpus, **options) for gpus in (2, 3))
+    shared, apart = (plan("141GB", mode="async", gpus=gpus, **options) for gpus in (2, 3))
     least = 2 * PARAMETERS + 4 * ADAPTER + 64 * 4352 * CACHED_BYTES  # one process has all rows
     assert least < shared.device_bytes - apart.device_bytes < least + 1e9
 

@@ -16,30 +16,30 @@ from graftwork.planning.sizes import Sizes
 from graftwork.sampling.fast_paths import MAX_PACKED
 
 Parts = Counter[str]
-"""Bytes, by what holds them."""
+"""Bytes by category, such as weights or activations."""
 SAMPLER_RUNTIME = 1_500_000_000
-"""An allowance for what another process keeps on a GPU while asleep: its context and graphs."""
+"""The bytes that a sleeping server keeps on a GPU for its CUDA context and graphs."""
 
 
 @attrs.frozen(kw_only=True)
-class Held:
+class PlannedModel:
     """One of a run's models."""
 
     sizes: Sizes
     is_trained: bool = False
     is_adapted: bool = False
     bits: int | None = None
-    """Of its linear weights, if they are quantised."""
+    """The bits per linear weight, if those are quantised."""
     shares_base: bool = False
-    """Whether it uses the policy's frozen weights, if that has an adapter."""
+    """Whether it shares the policy's frozen weights when the policy has an adapter."""
     follows: bool = False
     """Whether it is a reference that moves towards the policy."""
     is_whole: bool = False
-    """Whether FSDP leaves it alone, as it does a reward model."""
+    """Whether it stays unsharded under FSDP, as a reward model does."""
 
     @property
-    def is_borrower(self) -> bool:
-        """Whether it is an adapter's reference, which has nothing of its own but the adapter."""
+    def is_adapter_reference(self) -> bool:
+        """Whether it is a frozen copy of the policy's adapter, on the policy's base."""
         return self.is_adapted and self.shares_base and not self.is_trained
 
     @property
@@ -55,7 +55,7 @@ class Held:
 
     @property
     def embedding_share(self) -> float:
-        """Of its trained parameters, in embeddings and heads."""
+        """The fraction of its trained parameters that are in embeddings and heads."""
         return 0 if self.is_adapted else min(self.sizes.outside / max(self.sizes.trainable, 1), 1)
 
     @property
@@ -70,32 +70,32 @@ class Held:
 
 @attrs.frozen(kw_only=True)
 class Job:
-    models: tuple[Held, ...]
+    models: tuple[PlannedModel, ...]
     """The policy first."""
     precision: str
     on_cpu: bool
     processes: int
     state_bytes: float
-    """The optimiser's, for a trained parameter."""
+    """The bytes of optimiser state per trained parameter."""
     state_is_paged: bool = False
     longest: int
     """The tokens of the longest example."""
     step_tokens: int
     completions: int = 0
-    """How many could be sampled at once on the trainer's devices, over all processes."""
+    """How many completions the trainer could have waiting at once, over all processes."""
     shares_device: bool = False
-    """Whether a plugin's sampler does that, with a copy of the policy on each."""
+    """Whether a plugin's sampler keeps a copy of the policy on each of the trainer's devices."""
     explorer_completions: int = 0
     """How many completions an explorer could have waiting at once."""
     explorer_rows: int = 0
     """How many of them it decodes at once on the trainer's device, or 0 if it is not there."""
     sampled_tokens: int = 0
-    """The most in a prompt and its completion."""
+    """The tokens of the longest prompt plus its completion."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
     group_size: int = 1
     image_tokens: int = 0
-    """Of the largest image."""
+    """The tokens of the largest image."""
     is_online: bool = False
     merges: bool = False
     may_quantise: bool = True
@@ -115,7 +115,7 @@ class Choices:
     strategy: str | None
     sampler_rows: int
     sampler_memory: int | None = None
-    """For a plugin's sampler that shares the device."""
+    """The bytes that a plugin's sampler may use, if it shares the device."""
 
 
 def _pass_tokens(job: Job, savings: Savings) -> int:
@@ -142,10 +142,12 @@ def resident(job: Job, strategy: str | None) -> Parts:
     parts = Parts(explorer=_explorer_bytes(job) if job.explorer_rows else 0)
     for model in job.models:
         held = model.frozen_bytes + 4 * model.changing
-        parts["weights"] += int(held / (1 if model.is_whole or model.is_borrower else weights))
+        parts["weights"] += int(
+            held / (1 if model.is_whole or model.is_adapter_reference else weights)
+        )
         if job.on_cpu or not job.state_is_paged:
             parts["optimiser"] += int(model.trained * job.state_bytes / states)
-        if not (model.is_whole or model.is_borrower):  # FSDP leaves a frozen tower whole
+        if not (model.is_whole or model.is_adapter_reference):  # FSDP leaves a frozen tower whole
             parts["weights"] += int(
                 model.sizes.frozen_towers * model.sizes.itemsize * (1 - 1 / weights)
             )
@@ -154,7 +156,7 @@ def resident(job: Job, strategy: str | None) -> Parts:
     return parts
 
 
-def _layer_bytes(job: Job, model: Held, savings: Savings, tokens: int) -> float:
+def _layer_bytes(job: Job, model: PlannedModel, savings: Savings, tokens: int) -> float:
     """What a layer keeps for its backward pass."""
     sizes, tile = model.sizes, min(savings.mlp_tile_tokens or tokens, tokens)
     norms = (8 if model.is_adapted else 16) * sizes.hidden
@@ -169,16 +171,16 @@ def _tower_bytes(job: Job) -> float:
     return job.image_tokens * values * (1.25 * job.itemsize + 1)
 
 
-def _kept_prompt_bytes(job: Job, model: Held, savings: Savings) -> float:
-    """Its keys in fp32, its values, and their gradient, while a group takes several passes."""
+def _kept_prompt_bytes(job: Job, model: PlannedModel, savings: Savings) -> float:
+    """A shared prompt's fp32 keys, values and their gradients, kept between micro-batches."""
     if not job.is_online or savings.activation_offloading or model.is_whole:
         return 0
     return job.prompt_tokens * model.sizes.cached * (2 + job.itemsize / 2 + 4 * model.is_trained)
 
 
 def cache_bytes(job: Job, rows: int) -> int:
-    """A row has pages for its completion and the end of its prompt. Each may be the last of its
-    group, and so have the whole prompt to itself."""
+    """The KV cache for `rows` completions. Each has its own pages for its completion and its
+    prompt's last page. A group shares the rest, but at worst every row is from another group."""
     sizes, tokens = job.models[0].sizes, rows * job.sampled_tokens
     if sizes.is_paged:
         groups = ceil(job.completions / job.group_size / job.processes)
@@ -187,8 +189,8 @@ def cache_bytes(job: Job, rows: int) -> int:
     return tokens * sizes.cached * (4 if job.on_cpu else job.itemsize)
 
 
-def _gathered(job: Job, model: Held, count: int) -> float:
-    """The bytes of so many of its parameters, as FSDP gathers them."""
+def _gathered(job: Job, model: PlannedModel, count: int) -> float:
+    """The bytes of `count` parameters, in the dtype in which FSDP gathers them."""
     is_master = model.changing and not model.is_adapted
     return count * (job.itemsize if is_master or job.itemsize == 2 else model.sizes.itemsize)
 
@@ -202,7 +204,7 @@ def training(job: Job, choices: Choices) -> Parts:
     for model in job.models:
         sizes, is_full = model.sizes, model.is_trained and not model.is_adapted
         parts["gradients"] += 4 * model.trained // shares
-        if strategy == "fsdp" and not (model.is_whole or model.is_borrower):
+        if strategy == "fsdp" and not (model.is_whole or model.is_adapter_reference):
             parts["weights"] -= 0 if is_full else sizes.outside * sizes.itemsize // job.processes
             parts["weights"] += int(_gathered(job, model, sizes.outside))
         logits += 2 * chunk * sizes.outputs * job.itemsize
@@ -262,18 +264,20 @@ def sampling(job: Job, choices: Choices) -> Parts:
 def _loading(job: Job, choices: Choices) -> Parts:
     """On a CPU, the files' pages count as memory until the shares have been copied from them."""
     weights = resident(job, choices.strategy)["weights"]
-    weights += sum(m.sizes.outside * m.sizes.itemsize for m in job.models if not m.is_borrower)
+    weights += sum(
+        m.sizes.outside * m.sizes.itemsize for m in job.models if not m.is_adapter_reference
+    )
     is_copied = job.on_cpu and choices.strategy == "fsdp"
     return Parts({"weights": weights, "mapped files": weights} if is_copied else {})
 
 
 def device(job: Job, choices: Choices) -> Parts:
-    """At the peak."""
+    """The device memory of whichever phase needs most."""
     return +max((phase(job, choices) for phase in (training, sampling, _loading)), key=Parts.total)
 
 
 def host_bytes(job: Job, choices: Choices) -> int:
-    """For each process, beyond the imports. Weights are read straight from the files' pages."""
+    """Host memory per process, not counting imports or memory-mapped weight files."""
     policy = job.models[0]
     whole = 0 if policy.is_adapted else policy.sizes.parameters
     saving = max(min(FILE_BYTES, job.itemsize * whole), 4 * min(FILE_VALUES, 3 * policy.changing))

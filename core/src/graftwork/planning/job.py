@@ -1,4 +1,4 @@
-"""Describes a run as a job for the plan, and holds that against the machine."""
+"""Describes a run as a `Job`, and checks that it fits the device and the disk."""
 
 import os
 import shutil
@@ -25,11 +25,11 @@ from graftwork.model.loading import Loader, is_name
 from graftwork.model.run_models import Models, head_for
 from graftwork.model.savings import Savings
 from graftwork.planning import estimate
-from graftwork.planning.estimate import Choices, Held, Job
+from graftwork.planning.estimate import Choices, Job, PlannedModel
 from graftwork.planning.plan import (
     USABLE,
-    Freedom,
     Plan,
+    SearchSpace,
     choose,
     gigabytes,
     remedies,
@@ -42,9 +42,9 @@ from graftwork.run_folder.checkpoints import checkpoints_in
 GPU_ROWS = 256
 _RECOMPUTING = ("gradient_checkpointing", "activation_offloading", "mlp_tile_tokens")
 _LONG_COMPLETION, _LONG_RUN = 128, 20_000
-"""In decoding steps: from where sampling takes most of a step, and repays a server's start."""
+"""The decoding steps, per completion and per run, from which a server is worth suggesting."""
 _USUAL_IMAGE = 1024
-"""In tokens, if only a rollout brings images."""
+"""The tokens assumed for an image if the rows have none but a rollout may bring some."""
 
 
 def _adapter(models: Models) -> Any:
@@ -59,7 +59,7 @@ def _optimizer(recipe: Recipe) -> Any:
     return next((target for target in targets if hasattr(target, "graftwork_optimizer")), None)
 
 
-def _state_bytes(recipe: Recipe, policy: Held) -> float:
+def _state_bytes(recipe: Recipe, policy: PlannedModel) -> float:
     usual = BUILT_IN_OPTIMIZERS.get(recipe.settings.optim, 8)
     size: Any = getattr(target := _optimizer(recipe), "state_bytes", usual)
     if callable(size):
@@ -95,8 +95,8 @@ def _has_explorer(settings: CoreOptions, device: torch.device, processes: int) -
     return not (device.type == "cuda" and is_one_machine and torch.cuda.device_count() > processes)
 
 
-def freedom(recipe: Recipe, models: Models, strategy: str | None) -> Freedom:
-    """`strategy` is the one that was asked for, if any."""
+def freedom(recipe: Recipe, models: Models, strategy: str | None) -> SearchSpace:
+    """What the plan may choose for this run. `strategy` is the user's, if they set one."""
     settings, adapter = recipe.settings, _adapter(models)
     given = {name: getattr(settings, name) for name in attrs.fields_dict(Savings)}
     given = {name: value for name, value in given.items() if value is not None}
@@ -121,7 +121,7 @@ def freedom(recipe: Recipe, models: Models, strategy: str | None) -> Freedom:
     rows = GPU_ROWS if is_alone and "sampler_rows" not in recipe.given else settings.sampler_rows
     # An algorithm's own rollout may sample from its other models, which FSDP does not gather.
     has_rollout = hasattr(recipe.plugins[0].target, "graftwork_rollout")
-    return Freedom(
+    return SearchSpace(
         start=Choices(savings=Savings(**given), strategy=strategy, sampler_rows=rows),
         fixed={*given, *ruled_out},
         strategies=[strategy] if strategy else possible,
@@ -144,9 +144,9 @@ def _why_not_sharded(recipe: Recipe, models: Models, adapter: Any) -> str | None
     return None if is_plain else f"Weights that are quantised with {method}"
 
 
-def _held(models: Models, rewards: Iterable[Any]) -> list[Held]:
+def _planned_models(models: Models, rewards: Iterable[Any]) -> list[PlannedModel]:
     settings, adaptation, adapter = models.settings, models.adaptation, _adapter(models)
-    held: list[Held] = []
+    planned: list[PlannedModel] = []
     own_sizes: dict[Head, Sizes] = {}
     for name, spec in models.declared.items():
         is_own, head = spec.source is None, head_for(spec)
@@ -163,7 +163,7 @@ def _held(models: Models, rewards: Iterable[Any]) -> list[Held]:
         if (is_own and adaptation.merge) or (method == "fp8" and models.precision == "fp32"):
             sizes = attrs.evolve(sizes, itemsize=4)
         four_bits = adaptation.four_bits if is_own else loader.origin(source).four_bits
-        model = Held(
+        model = PlannedModel(
             sizes=sizes,
             is_trained=spec.trained,
             is_adapted=adapter is not None and (is_own or spec.trained),
@@ -172,11 +172,12 @@ def _held(models: Models, rewards: Iterable[Any]) -> list[Held]:
             shares_base=is_own and name != "policy",
             follows=name == "reference" and settings.sync_ref_model,
         )
-        held.append(model)
+        planned.append(model)
     for reward in (reward for reward in rewards if isinstance(reward, Classifier)):
         empty = empty_model(reward._source, reward._loader, Head(reward.num_labels))
-        held.append(Held(sizes=sizes_of(empty, None, has_media=models.has_media), is_whole=True))
-    return held
+        sizes = sizes_of(empty, None, has_media=models.has_media)
+        planned.append(PlannedModel(sizes=sizes, is_whole=True))
+    return planned
 
 
 def describe_job(
@@ -186,16 +187,14 @@ def describe_job(
     datasets: Mapping[str, Dataset | None],
     processes: int,
 ) -> Job:
-    """Completions are taken to be as long as they may be, and to have one turn."""
+    """Assumes that each rollout is one turn of `max_completion_length` tokens."""
     settings, is_online = recipe.settings, recipe.algorithm.online
     held_out = datasets.get("eval_tasks") or datasets["eval_dataset"]
-    is_sync, has_explorer = (
-        settings.mode == "sync",
-        _has_explorer(settings, models.device, processes),
-    )
+    is_sync = settings.mode == "sync"
+    has_explorer = _has_explorer(settings, models.device, processes)
     # Reward models are loaded by each process that samples.
-    held = _held(models, [*rewards] * (bool(is_sync or held_out) + has_explorer))
-    if held[0].bits and not held[0].is_adapted and not models.adaptation.merge:
+    planned = _planned_models(models, [*rewards] * (bool(is_sync or held_out) + has_explorer))
+    if planned[0].bits and not planned[0].is_adapted and not models.adaptation.merge:
         raise ModelError("The weights of the policy are quantised. Set use_peft to train it.")
     method = quantised.method(models.loader.config(settings.model))
     if settings.load_in_4bit and method not in (None, "4-bit") and recipe.defaults_version > 1:
@@ -217,11 +216,11 @@ def describe_job(
     samples_here = shares or (settings.sampler is None and settings.mode != "train")
     image = max(rows.largest_image for rows in datasets.values() if rows)
     return Job(
-        models=tuple(held),
+        models=tuple(planned),
         precision=models.precision,
         on_cpu=models.device.type == "cpu",
         processes=processes,
-        state_bytes=_state_bytes(recipe, held[0]),
+        state_bytes=_state_bytes(recipe, planned[0]),
         state_is_paged=getattr(_optimizer(recipe), "state_is_paged", False),
         longest=max(longest, sampled * is_online),
         step_tokens=rows * (sampled * settings.num_generations if is_online else longest),
@@ -253,7 +252,7 @@ def device_memory(settings: CoreOptions, device: torch.device, processes: int) -
 
 
 def _disk_bytes(job: Job, settings: CoreOptions, steps: int, saved: Collection[int]) -> int:
-    """What is still to be written, by a run whose folder has the checkpoints `saved`."""
+    """The bytes that the run has yet to write. `saved` are the steps that have checkpoints."""
     every, limit = settings.save_steps, settings.save_total_limit
     count = max(steps // every - max(saved, default=0) // every, 0) if every else 0
     if limit is not None:  # the oldest goes only when a newer one is complete
@@ -277,11 +276,11 @@ def _disk_problem(folder: Path, needed: int, checkpoint: int) -> str | None:
     )
 
 
-def _device_problem(job: Job, free: Freedom, parts: estimate.Parts, memory: int) -> str | None:
+def _device_problem(job: Job, space: SearchSpace, parts: estimate.Parts, memory: int) -> str | None:
     if parts.total() <= memory:
         return None
     largest = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.most_common(3))
-    changes = remedies(job, free, memory)
+    changes = remedies(job, space, memory)
     advice = f"It would fit with {', or '.join(changes)}." if changes else "Use a smaller model."
     return (
         f"The run needs about {gigabytes(parts.total())} on each device ({largest}), and does not "
@@ -291,9 +290,9 @@ def _device_problem(job: Job, free: Freedom, parts: estimate.Parts, memory: int)
 
 
 def _sampler_advice(
-    job: Job, free: Freedom, settings: CoreOptions, memory: int, steps: int
+    job: Job, space: SearchSpace, settings: CoreOptions, memory: int, steps: int
 ) -> Iterator[str]:
-    """For a run that samples much with its own model, on GPUs with room for a second copy."""
+    """Suggest a server if sampling dominates the run and a second copy of the policy fits."""
     tokens, rounds = settings.max_completion_length, steps / settings.steps_per_generation
     is_long = tokens >= _LONG_COMPLETION and tokens * rounds / settings.num_iterations >= _LONG_RUN
     is_plain = not (job.models[0].bits or settings.use_dora or settings.lora_modules_to_save)
@@ -301,7 +300,7 @@ def _sampler_advice(
     if job.on_cpu or not (is_long and is_plain and is_usual):
         return
     shared = attrs.evolve(job, shares_device=True)
-    if estimate.device(shared, choose(shared, free, memory)).total() > USABLE * memory:
+    if estimate.device(shared, choose(shared, space, memory)).total() > USABLE * memory:
         return
     for name in (plugin.name for plugin in discovery.plugins() if plugin.kind == "sampler"):
         with suppress(GraftworkError):
@@ -313,7 +312,12 @@ def _sampler_advice(
 
 
 def make_plan(
-    job: Job, free: Freedom, settings: CoreOptions, device: torch.device, memory: int, steps: int
+    job: Job,
+    free: SearchSpace,
+    settings: CoreOptions,
+    device: torch.device,
+    memory: int,
+    steps: int,
 ) -> tuple[Plan, Choices]:
     if not any(model.sizes.dense_mlp for model in job.models):
         free = attrs.evolve(free, fixed={*free.fixed, "mlp_tile_tokens"})

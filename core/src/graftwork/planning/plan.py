@@ -15,42 +15,42 @@ from graftwork.planning.estimate import Choices, Job
 from graftwork.sampling.decoding import CACHE_SHARE
 
 USABLE = 0.875
-"""Of a device's memory. The rest is for its runtime, fragmentation and the estimate's error."""
+"""The share of a device that a plan may fill. The rest covers the runtime and fragmentation."""
 ROOMY = 0.65
-"""The share of a device's memory up to which passes are made larger, which only buys speed."""
+"""The share of a device up to which micro-batches are enlarged for speed."""
 LARGE_PASSES = (16384, 8192, 4096)
 
 
 @attrs.frozen(kw_only=True)
-class Freedom:
+class SearchSpace:
     """What the plan may choose."""
 
     start: Choices
     fixed: Collection[str]
     """The options that stay as they are in `start`."""
     strategies: Sequence[str | None]
-    """For several processes, the preferred one first."""
+    """The strategies to try with several processes, in order of preference."""
     ruled_out: Collection[str]
-    """Those of `fixed` that the user did not set."""
+    """The options in `fixed` that the device or the adapter does not support."""
     possible: Sequence[str]
-    """The strategies, had the user named none."""
+    """The strategies that would be tried if the user had not set one."""
     is_shardable: bool
-    """Whether the weights are, whatever the optimiser."""
+    """Whether FSDP could shard the weights, given an optimiser that allows it."""
     avoids_fsdp: bool
     """Whether to take DDP wherever it fits, even if FSDP would be faster."""
 
 
-def _candidates(job: Job, freedom: Freedom, strategy: str | None) -> Iterator[Choices]:
-    """From the fastest to the smallest."""
-    savings: Any = freedom.start.savings
+def _candidates(job: Job, space: SearchSpace, strategy: str | None) -> Iterator[Choices]:
+    """The choices for one strategy, from the fastest to the one that needs least memory."""
+    savings: Any = space.start.savings
     while savings is not None:
-        yield attrs.evolve(freedom.start, savings=savings, strategy=strategy)
-        savings = savings.more(job.longest, job.own_tokens, freedom.fixed)
+        yield attrs.evolve(space.start, savings=savings, strategy=strategy)
+        savings = savings.more(job.longest, job.own_tokens, space.fixed)
 
 
 def _enlarged(job: Job, choices: Choices, memory: int) -> Choices:
-    """Each pass on a GPU launches every kernel, and casts or gathers every weight, however few its
-    tokens are. Beside recomputing that is little, unless the weights come from other devices."""
+    """Use larger micro-batches if there is room. Each one launches every kernel and casts or
+    gathers every weight. With checkpointing, that overhead matters only under FSDP."""
     savings = choices.savings
     is_free = savings.microbatch_tokens is None and not job.on_cpu
     if not is_free or (savings.gradient_checkpointing and choices.strategy != "fsdp"):
@@ -63,7 +63,7 @@ def _enlarged(job: Job, choices: Choices, memory: int) -> Choices:
 
 
 def _sampler_rows(job: Job, choices: Choices, memory: int) -> int:
-    """As many as the cache's share of the free memory holds."""
+    """The most completions whose KV cache fits in its share of the free memory."""
     one = estimate.sampling(job, attrs.evolve(choices, sampler_rows=1))
     if not one:
         return choices.sampler_rows
@@ -73,16 +73,16 @@ def _sampler_rows(job: Job, choices: Choices, memory: int) -> int:
 
 
 def sampler_memory(job: Job, choices: Choices, memory: int) -> int:
-    """All that the trainer leaves between two steps, once it has its optimiser's state."""
+    """The bytes for a sampler on the trainer's device: all that is free between two steps."""
     left = USABLE * memory - estimate.resident(job, choices.strategy).total()
     return int(max(left, estimate.sampling(job, choices)["sampler"]))
 
 
-def choose(job: Job, freedom: Freedom, memory: int) -> Choices:
-    """The fastest that leave a margin; failing that, the smallest."""
+def choose(job: Job, space: SearchSpace, memory: int) -> Choices:
+    """The fastest choices that fit with a margin, or else those that need least memory."""
     found = []
-    for strategy in freedom.strategies if job.processes > 1 else [None]:
-        candidates = list(_candidates(job, freedom, strategy))
+    for strategy in space.strategies if job.processes > 1 else [None]:
+        candidates = list(_candidates(job, space, strategy))
         sizes = [estimate.training(job, candidate).total() for candidate in candidates]
         enough = USABLE * memory if min(sizes) <= USABLE * memory else 1.01 * min(sizes)
         choices = next(c for c, size in zip(candidates, sizes, strict=True) if size <= enough)
@@ -91,13 +91,13 @@ def choose(job: Job, freedom: Freedom, memory: int) -> Choices:
         size = max(estimate.training(job, choices).total(), USABLE * memory)
         is_too_large = estimate.sampling(job, choices).total() > memory
         found.append(((is_too_large, size, is_slowed), choices))
-        if freedom.avoids_fsdp and not is_too_large and size <= memory:
+        if space.avoids_fsdp and not is_too_large and size <= memory:
             break
     return _enlarged(job, min(found, key=lambda pair: pair[0])[1], memory)
 
 
-def remedies(job: Job, freedom: Freedom, memory: int) -> list[str]:
-    """For a job that does not fit: the changes, each alone, after which it would."""
+def remedies(job: Job, space: SearchSpace, memory: int) -> list[str]:
+    """The changes of which any one would make the job fit."""
 
     def adapted(bits: int | None) -> Job:
         own = [m for m in job.models if m is policy or m.shares_base]
@@ -106,24 +106,24 @@ def remedies(job: Job, freedom: Freedom, memory: int) -> list[str]:
         )
         return attrs.evolve(job, models=tuple(changed))
 
-    def needs(job: Job, freedom: Freedom = freedom) -> float:
-        """Infinite unless it leaves the margin."""
-        choices = choose(job, freedom, memory)
+    def needs(job: Job, space: SearchSpace = space) -> float:
+        """The job's peak bytes, or infinity if it does not fit with a margin."""
+        choices = choose(job, space, memory)
         size = estimate.device(job, choices).total()
         fits = estimate.training(job, choices).total() <= USABLE * memory and size <= memory
         return size if fits else inf
 
     policy, changes = job.models[0], {}
     usual = attrs.evolve(job, state_bytes=8, state_is_paged=False)
-    needs_whole = freedom.is_shardable and "fsdp" not in freedom.possible
-    start = attrs.evolve(freedom.start, savings=Savings())
-    unset = attrs.evolve(freedom, start=start, fixed=freedom.ruled_out, strategies=freedom.possible)
+    needs_whole = space.is_shardable and "fsdp" not in space.possible
+    start = attrs.evolve(space.start, savings=Savings())
+    unset = attrs.evolve(space, start=start, fixed=space.ruled_out, strategies=space.possible)
     changes["strategy and the memory options unset"] = needs(job, unset)
     if needs_whole:
-        sharded = attrs.evolve(freedom, strategies=["fsdp"])
+        sharded = attrs.evolve(space, strategies=["fsdp"])
         changes["the default optim, which FSDP can shard"] = needs(usual, sharded)
     if job.state_bytes >= 8 and not policy.is_adapted:
-        whole = attrs.evolve(freedom, strategies=["ddp"])
+        whole = attrs.evolve(space, strategies=["ddp"])
         size = 2.03 + 5.97 * policy.embedding_share  # whose moments stay in fp32
         changes["optim adamw_8bit"] = needs(attrs.evolve(usual, state_bytes=size), whole)
     if not policy.is_adapted:

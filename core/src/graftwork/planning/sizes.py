@@ -23,14 +23,14 @@ class Sizes:
 
     parameters: int
     itemsize: int
-    """The bytes of one, as it is stored."""
+    """The bytes per parameter in the checkpoint."""
     trainable: int
-    """Without an adapter."""
+    """The parameters that full fine-tuning trains."""
     adapter: int
     linear: int
-    """In the layers' linear weights, which 4 bits apply to."""
+    """The parameters of the layers' linear weights, which `load_in_4bit` quantises."""
     outside: int
-    """In the embedding, the head and the like."""
+    """The parameters outside the layers, such as the embedding and the head."""
     head: int
     outputs: int
     layers: int
@@ -38,22 +38,22 @@ class Sizes:
     layer_experts: int
     hidden: int
     layer_inputs: int
-    """For a token, over the layer's matrix products."""
+    """The input widths of the layer's matrix products, summed."""
     layer_outputs: int
     dense_mlp: int
-    """The part of `layer_inputs` and `layer_outputs` that tiles apply to."""
+    """The part of `layer_inputs` and `layer_outputs` that MLP tiling applies to."""
     cached: int
-    """For a token, in the key-value cache."""
+    """The values per token in the KV cache."""
     is_paged: bool
     """Whether the sampler is sure to store a group's prompt once."""
     frozen_towers: int
-    """In towers that read images and stay as they are. Trained ones are in `outside`."""
+    """The parameters of frozen vision towers. Trained towers count in `outside`."""
     tower_values: int
-    """For an image's token: the inputs and outputs of the tower's products, as held at once."""
+    """The activations per image token that the tower holds at once."""
 
 
 def empty_model(source: Any, loader: Loader, head: Head) -> Any:
-    """On the meta device. A model object stands for itself."""
+    """The model on the meta device. A model that is already loaded is returned as it is."""
     if not is_name(source):
         return source
     config = copy.deepcopy(loader.config(source))
@@ -87,7 +87,7 @@ def _products(module: nn.Module, active: int) -> list[tuple[int, int]]:
 
 
 def _tower_values(model: Any, is_trained: bool) -> int:
-    """A token stands for several patches. If the config does not say, for 16, as in Gemma 3."""
+    """An image token covers several patches: 16, as in Gemma 3, unless the config says."""
     configs = model.config, getattr(model.config, "vision_config", None)
     names = "spatial_merge_size", "scale_factor", "pooling_kernel_size"
     side: int = next(filter(None, (getattr(c, n, None) for c in configs for n in names)), 4)
@@ -98,7 +98,10 @@ def _tower_values(model: Any, is_trained: bool) -> int:
 
 
 def _adapter_size(model: Any, config: Any, towers_too: bool) -> int:
-    """Exact for LoRA. Another method is taken for LoRA of rank 16."""
+    """The adapter's parameters. Any other method than LoRA counts as LoRA of rank 16.
+
+    Attaching it to the empty model would be far slower, and would import PEFT in every run.
+    """
     rank = config.r if config and config.peft_type.value == "LORA" else 16
     named = getattr(config, "target_modules", None) or targets.ALL_LINEAR
     size = 0
