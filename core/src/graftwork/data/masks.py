@@ -28,7 +28,7 @@ def token_flags(answer: Message, text: str, ids: Ids, encode: Callable[[str], Id
     A token that spans two parts goes with the later. The stop token goes with the last part, unless
     a tool call stands between them.
     """
-    flags, position = [True] * len(ids), 0
+    flags, position = [True] * len(ids), _content_start(answer, text)
     parts = [(part.strip(), trained) for part, trained in answer[PARTS] if part.strip()]
     for number, (part, trained) in enumerate(parts, 1):
         start = text.find(part, position)
@@ -43,6 +43,13 @@ def token_flags(answer: Message, text: str, ids: Ids, encode: Callable[[str], Id
             end = len(ids) if number == len(parts) and "tool_calls" not in answer else end
             flags[first:end] = [False] * (end - first)
     return flags
+
+
+def _content_start(answer: Message, text: str) -> int:
+    """In the rendered `text`, whose reasoning may have the same words, or may have been dropped."""
+    reasoning, content = answer.get("reasoning_content", "").strip(), answer["content"].strip()
+    after = text.find(reasoning) + len(reasoning) if reasoning in text else 0
+    return next((at for at in (text.find(content, after), text.find(content)) if at >= 0), after)
 
 
 def apply_flags(sequences: list[Sequence], flags: list[bool]) -> list[Sequence]:

@@ -69,13 +69,21 @@ def _content(columns: Columns, name: str) -> Content:
     return as_json(value, f'"{name}"')
 
 
-def _with_context(prompt: str, columns: Columns) -> str:
-    for name in (name for name in CONTEXTS if has(columns, name)):
-        text = columns[name]
-        if isinstance(text, str) and text.strip() not in prompt:
+def _with_context(prompt: str, columns: Columns, names: tuple[str, ...] = CONTEXTS) -> str:
+    for name in (name for name in names if has(columns, name)):
+        if not isinstance(text := columns[name], str) or not (inner := text.strip()):
+            continue
+        # A short text may be there by chance, as "5" is in "above 15?", unless it fills its lines.
+        if inner in prompt and (len(inner) >= 40 or _as_lines(inner) in _as_lines(prompt)):
+            findings.note(f'"{name}" is in the prompt already, so it is not added')
+        else:
             findings.note(f'"{name}" is added to the prompt; --columns {name}= leaves it out')
             prompt += f"\n\n{text}"
     return prompt
+
+
+def _as_lines(text: str) -> str:
+    return "\n".join(["", *map(str.strip, text.splitlines()), ""])
 
 
 def _split_shared(answers: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
@@ -168,7 +176,8 @@ class Shapes:
         text = "\n\n".join(str(part) for part in parts if str(part).strip())
         as_chat = bool(self.template)
         if self.defaults_version > 1:
-            text, as_chat = _with_context(text, columns), as_chat and self.chat is not False
+            text = _with_context(text, columns, ("context",))
+            as_chat = as_chat and self.chat is not False
         history = columns["history"] if has(columns, "history") else None
         history = decoded(history or [], '"history"')
         if not (as_chat or history):
