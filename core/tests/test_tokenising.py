@@ -26,7 +26,7 @@ import graftwork as gw
 from graftwork.config.resolve import option_layers, resolve
 from graftwork.config.resumed import Beginning
 from graftwork.data import cache_key, spool
-from graftwork.data.cache import Cache, EntryLock
+from graftwork.data.cache import Cache
 from graftwork.data.cache_key import UnkeyedError, parser_key
 from graftwork.data.reader import RowReader
 from graftwork.data.store import Store
@@ -426,7 +426,7 @@ def test_a_killed_worker_costs_only_time(start, monkeypatch):
     assert start().result == start(plainly=True).result
 
 
-@pytest.mark.parametrize("where", ["graftwork.data.cache.EntryLock.tell", "os.replace"])
+@pytest.mark.parametrize("where", ["pickle.load", "os.replace"])
 def test_ctrl_c_leaves_no_worker_and_no_entry(start, folder, monkeypatch, request, where):
     # A shell starts a background job with SIGINT ignored.
     request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
@@ -435,7 +435,7 @@ def test_ctrl_c_leaves_no_worker_and_no_entry(start, folder, monkeypatch, reques
         patch.setattr(where, lambda *_: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             start()
-    assert [path.suffix for path in folder.iterdir()] == [".lock"]
+    assert {path.suffix for path in folder.iterdir()} <= {".lock"}
     assert start().forks == 2
 
 
@@ -521,20 +521,27 @@ def test_a_run_outlives_the_entry_that_it_started_from(start, folder, model_fold
 def test_a_process_waits_for_the_one_that_makes_the_entry(start, folder, monkeypatch, succeeds):
     cold = start()
     (entry,) = folder.glob("*.rows")
-    aside, holder = entry.rename(folder / "aside"), EntryLock(Cache.open(), entry.stem)
-    holder.tell(5)
-
-    def finish():
-        if succeeds:
-            aside.rename(entry)
-        holder.close()
-
-    timer = threading.Timer(0.1, finish)
-    monkeypatch.setattr(
-        tokenising, "say", lambda text: "Waiting for another process" in text and timer.start()
+    aside, is_held, is_waiting = (
+        entry.rename(folder / "aside"),
+        threading.Event(),
+        threading.Event(),
     )
+
+    def make():
+        with Cache.open().making(entry.stem, pytest.fail):
+            is_held.set()
+            assert is_waiting.wait(20)
+            if succeeds:
+                aside.rename(entry)
+
+    monkeypatch.setattr(
+        tokenising, "say", lambda text: "Waiting for another process" in text and is_waiting.set()
+    )
+    (holder := threading.Thread(target=make)).start()
+    is_held.wait(20)
     waiter = start()
-    timer.join()
+    holder.join()
+    assert is_waiting.is_set()
     assert (waiter.is_cached, waiter.result) == (succeeds, cold.result)
 
 

@@ -12,19 +12,19 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 import attrs
+from filelock import FileLock, Timeout
 
 from graftwork.api.errors import OptionError
 
 _STAMP = b"graftwork rows 1\n"
 _HEAD = len(_STAMP) + hashlib.sha256().digest_size
 _OURS = re.compile(r"[0-9a-f]{64}\.(rows|lock|\w+\.draft)")
-_TICK = 0.2
 _ABANDONED = 24 * 3600
 """Seconds after which a draft or a lock is taken to be that of a killed process."""
 
@@ -107,6 +107,28 @@ class Cache:
             Path(draft).unlink(missing_ok=True)
         self._evict(self.max_bytes)  # another run may have added one meanwhile
 
+    @contextmanager
+    def making(self, key: str, on_wait: Callable[[], object]) -> Iterator[bool]:
+        """Holds an entry's lock and gives true, or waits until its holder lets go and gives false.
+
+        A waiter does not keep the lock: if the holder fails, they should not fail one by one.
+        """
+        # A soft lock would outlive a killed holder on another machine.
+        lock = FileLock(self.folder / f"{key}.lock", mode=0o600, fallback_to_soft=False)
+        is_first = True
+        with suppress(OSError):  # on a disk without locks, the work is merely done twice
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                is_first = False
+                on_wait()
+                lock.acquire()
+                lock.release()
+        try:
+            yield is_first
+        finally:
+            lock.release()
+
     def _evict(self, room: float) -> None:
         """Delete the entries that were used longest ago, until the rest fit in `room`."""
         files = []
@@ -120,51 +142,3 @@ class Cache:
             if room < 0 if path.suffix == ".rows" else is_abandoned:
                 with suppress(OSError):
                     path.unlink()
-
-
-class EntryLock:
-    """The lock on an entry that is being made. Its file has the number of rows done so far.
-
-    Those that wait never take it: if its holder fails, they should not fail one after another.
-    """
-
-    def __init__(self, cache: Cache, key: str) -> None:
-        self._file: int | None = None
-        self._told = 0.0
-        with suppress(OSError):
-            self._file = os.open(cache.folder / f"{key}.lock", os.O_RDWR | os.O_CREAT, 0o600)
-        self.is_first = not self._is_taken(keep=True)
-
-    def _is_taken(self, *, keep: bool) -> bool:
-        if sys.platform == "win32" or self._file is None:
-            return False
-        import fcntl
-
-        try:
-            fcntl.flock(self._file, (fcntl.LOCK_EX if keep else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-            if not keep:
-                fcntl.flock(self._file, fcntl.LOCK_UN)
-        except OSError as error:  # on a disk without locks, the work is merely done twice
-            return isinstance(error, BlockingIOError)
-        return False
-
-    def tell(self, done: int) -> None:
-        if self.is_first and self._file is not None and time.monotonic() > self._told + _TICK:
-            self._told = time.monotonic()
-            with suppress(OSError):
-                os.lseek(self._file, 0, os.SEEK_SET)
-                os.write(self._file, done.to_bytes(8))
-
-    def wait(self) -> Iterator[int]:
-        """Yields once for each row that the holder has done, until it lets go or dies."""
-        seen = 0
-        while self._file is not None and self._is_taken(keep=False):
-            time.sleep(_TICK)
-            with suppress(OSError):
-                done = int.from_bytes(os.pread(self._file, 8, 0))
-                yield from range(seen, done)
-                seen = max(seen, done)
-
-    def close(self) -> None:
-        if self._file is not None:
-            os.close(self._file)

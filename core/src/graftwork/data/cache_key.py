@@ -141,6 +141,8 @@ class _Walk:
             return self._function(value)
         if kind is types.MethodType:
             return value.__func__, value.__self__
+        if kind is types.GenericAlias:
+            return value.__origin__, value.__args__
         if kind is property:
             return [value.fget]
         if kind in (staticmethod, classmethod) or kind.__name__ == "_lru_cache_wrapper":
@@ -212,6 +214,8 @@ class _Walk:
             is_store = operation in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR")
             if is_store and code.co_name not in _CONSTRUCTORS:
                 raise UnkeyedError(f"it sets {name}")
+            if operation in ("LOAD_ATTR", "LOAD_METHOD") and name == "read_image":
+                raise UnkeyedError("it reads images")  # with the processor, which no key covers
             # The level of a relative import is the constant two instructions before it.
             if operation == "IMPORT_NAME" and (instructions[index - 2][1] or not _is_pure(name)):
                 raise UnkeyedError(f"it imports {name or 'a module'}")

@@ -24,6 +24,7 @@ class LoadedSource:
         self._numbers, self._starts, self._keys = array("q"), array("q"), array("q")
         self.only_tasks: list[int] = []
         """The numbers of the rows that have no loss."""
+        self.dropped_an_image = False
 
     def add(self, outcome: Outcome) -> None:
         """Of the row that the report has counted last."""
@@ -31,7 +32,8 @@ class LoadedSource:
             self.report.bad.add(outcome)
             return
         if isinstance(outcome, Dropped):
-            self.report.drop(*outcome)
+            self.report.drop(outcome.place, outcome.reason, outcome.needs)
+            self.dropped_an_image |= outcome.has_images
             return
         found = outcome.found
         self.report.count(outcome.place, *outcome.measures, found)

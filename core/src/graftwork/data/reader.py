@@ -60,6 +60,7 @@ class Dropped(NamedTuple):
     place: str
     reason: str
     needs: int | None
+    has_images: bool
 
 
 Outcome = Kept | Dropped | str
@@ -114,7 +115,7 @@ class RowReader:
                 raise DropRow("the algorithm's row parser returned nothing for it")
             self._check_raw_text(columns, found)
         except DropRow as drop:
-            return Dropped(place, drop.reason, drop.needs)
+            return Dropped(place, drop.reason, drop.needs, found.has_images)
         except DataError as error:
             error = self._media.completed(error) if isinstance(error, ImageError) else error
             if not self._skips:

@@ -7,12 +7,13 @@ wait for its lock.
 import os
 import tempfile
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import chain
 
 import attrs
 
-from graftwork.data.cache import Cache, EntryLock
+from graftwork.data.cache import Cache
 from graftwork.data.cache_key import UnkeyedError, digest
 from graftwork.data.loading import LoadedSource
 from graftwork.data.reader import Kept, Outcome, RowReader
@@ -92,18 +93,15 @@ class Tokenising:
         except (UnkeyedError, OSError) as error:
             say(f"The tokens of {name} are not cached: {error}.")
         if not cache or not key:
-            self._add_in_parallel(spool, chunks, None)
+            self._add_in_parallel(spool, chunks, has_lock=False)
             return
         if self._restore(cache, key):
             return
-        with closing(EntryLock(cache, key)) as lock:
-            if not lock.is_first:
-                say(f"Waiting for another process to finish tokenising {name}.")
-                for _ in counted(lock.wait(), f"Tokenising {name}", 0, spool.count):
-                    pass
+        on_wait = partial(say, f"Waiting for another process to finish tokenising {name}.")
+        with cache.making(key, on_wait) as has_lock:
             if self._restore(cache, key):
                 return
-            self._add_in_parallel(spool, chunks, lock)
+            self._add_in_parallel(spool, chunks, has_lock=has_lock)
             is_whole = spool.count != self.limit or self._is_full()
             if is_whole and self._is_stateless() and self._is_all_text():
                 try:
@@ -114,8 +112,12 @@ class Tokenising:
     def _is_all_text(self) -> bool:
         """The key covers neither image files nor the processor, which may also have lost a row."""
         store, report = self.loaded.store, self.loaded.report
-        may_have_met_one = self.reader.reads_images and bool(report.bad.count or report.dropped)
-        return store.is_plain and not (store.largest_image or report.image_rows or may_have_met_one)
+        may_have_lost_one = self.loaded.dropped_an_image or (
+            self.reader.reads_images and report.bad.count
+        )
+        return store.is_plain and not (
+            store.largest_image or report.image_rows or may_have_lost_one
+        )
 
     def _restore(self, cache: Cache, key: str) -> bool:
         with suppress(OSError), ExitStack() as stack:
@@ -126,8 +128,8 @@ class Tokenising:
                 return True
         return False
 
-    def _add_in_parallel(self, spool: Spool, chunks: range, lock: EntryLock | None) -> None:
-        """Unless it has the `lock`, the machine's other ranks are doing the same."""
+    def _add_in_parallel(self, spool: Spool, chunks: range, *, has_lock: bool) -> None:
+        """Without the entry's lock, the machine's other ranks are doing the same."""
 
         def work(index: int) -> list[Outcome] | None:
             """`None` if this chunk can only be done in order, in the run's own process."""
@@ -149,12 +151,11 @@ class Tokenising:
 
         report = self.loaded.report
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE") or 1)
-        count = min(workers.cores() // (1 if lock and lock.is_first else ranks), len(chunks) // 2)
+        cores = workers.cores() if workers.CAN_FORK else 1
+        count = min(cores // (1 if has_lock else ranks), len(chunks) // 2)
         with ExitStack() as stack:
             results = stack.enter_context(workers.forked(work, chunks, count)) if count > 1 else ()
             label = f"Tokenising {report.name}"
             for outcome in counted(outcomes(results), label, report.read, spool.count):
                 report.read += 1
                 self.loaded.add(outcome)
-                if lock:
-                    lock.tell(report.read)

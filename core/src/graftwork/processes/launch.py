@@ -21,6 +21,7 @@ from graftwork.api import errors
 from graftwork.api.errors import GraftworkError, OptionError, TrainingError, describe
 from graftwork.processes import signals
 from graftwork.processes.crashes import report_crashes
+from graftwork.processes.workers import cores
 from graftwork.terminal import notebook
 from graftwork.terminal.messages import in_notebook, say
 
@@ -90,9 +91,8 @@ def _kill(leader: int) -> None:
 def launch(work: Callable[[], object], count: int) -> None:
     """Run `work` in a group of processes. Raises what the first to fail raised."""
     with _workplace(work) as (folder, pickled):
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         shared = {
-            "OMP_NUM_THREADS": str(max((cores or 1) // count, 1)),
+            "OMP_NUM_THREADS": str(max(cores() // count, 1)),
             **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
             **os.environ,
             "WORLD_SIZE": str(count),

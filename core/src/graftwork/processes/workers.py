@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import IO, Any, NoReturn, TypeVar
 
 T = TypeVar("T")
+CAN_FORK = sys.platform == "linux"
+"""Elsewhere it is not safe."""
 
 
 def cores() -> int:
-    """How many forked workers can run at once. Only on Linux is it safe to fork."""
+    """How many CPU cores this process may keep busy."""
     if sys.platform != "linux":
-        return 1
+        return os.cpu_count() or 1
     count = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):  # a container's quota, unless it is "max"
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
