@@ -191,7 +191,7 @@ def test_a_repository_that_became_public_during_training_gets_nothing(hub, optio
 
 def test_no_secret_is_in_an_error_or_in_the_uploaded_files(hub, options):
     hidden = "SESAME"
-    options["model_init_kwargs"] = {"token": hidden, "proxies": {"https": f"me:{hidden}@host:9"}}
+    options["model_init_kwargs"] = {"token": hidden}
     hub.refuses = f"PUT https://me:{hidden}@store/x?signature={hidden} failed for secret"
     with pytest.raises(gw.TrainingError, match="store/x failed for <token>") as caught:
         gw.train("sft", use_peft=True, **options)

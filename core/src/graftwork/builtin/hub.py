@@ -137,6 +137,7 @@ def card(repository: str, records: list[dict[str, Any]]) -> str:
         stages = [{"algorithm": a, **r} for a, r in zip(algorithms, own, strict=True)]
         recipe, command = {**start, "stages": stages}, "graftwork train"
     packages = {name: v for record in records for name, v in record["packages"].items()}
+    # run_folder/aside.py recognises a card by the words "Trained with Graftwork: ".
     return (
         f"---\n{header.to_yaml()}\n---\n\n# {repository.rpartition('/')[2]}\n\n"
         f"Trained with Graftwork: {', then '.join(algorithms)}.\n\n## Recipe\n\n"

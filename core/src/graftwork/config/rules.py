@@ -9,6 +9,7 @@ from graftwork.api.errors import OptionError, PluginError
 from graftwork.api.sampler_correction import SamplerCorrection
 from graftwork.api.settings import CoreOptions, MemoryOptions, OnlineOptions, SamplingOptions
 from graftwork.config.recipe import Recipe
+from graftwork.config.resumed import find_beginning
 from graftwork.registry.manager import Hooks
 
 _LOCAL_OPTIONS = (
@@ -28,6 +29,7 @@ _LOADING_OPTIONS = {
     "device_map": "The device is chosen automatically.",
     "trust_remote_code": "Set it as a top-level option.",
     "quantization_config": "Use load_in_4bit.",
+    "proxies": "The Hub client ignores it. Set the environment variable HTTPS_PROXY instead.",
 }
 
 
@@ -82,6 +84,8 @@ def check_options(
         if getattr(settings, name) is None:
             raise OptionError(f"{name} is required. Give it as --{name} or in the config.")
     for name in settings.model_init_kwargs.keys() & _LOADING_OPTIONS.keys():
+        if name == "proxies" and find_beginning(settings):
+            continue  # `check_same` refuses it, unless the run began with it
         raise OptionError(f"model_init_kwargs cannot set {name}. {_LOADING_OPTIONS[name]}")
     if settings.overwrite and settings.resume:
         raise OptionError(

@@ -179,7 +179,7 @@ def _hub_arguments(name: str, revision: str | None, data_files: Any) -> tuple[st
                 "Write it as hf://datasets/OWNER/NAME[@REVISION][/FILE, FOLDER or PATTERN]."
             )
         path = (match[3] or "").rstrip("/")
-        is_folder = not re.search(r"\.[a-zA-Z]+$|[*?\[]", path)
+        is_folder = not re.search(r"\.([a-zA-Z]+|bz2|lz4|h5|hdf5)$|[*?\[]", path)
         path_key = "data_dir" if is_folder else "data_files"
         for key, value in (("revision", unquote(match[2] or "")), (path_key, path)):
             if value and arguments.get(key):

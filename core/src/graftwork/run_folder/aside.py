@@ -31,7 +31,8 @@ _CHECKPOINTS_AND_WEIGHTS = ("checkpoint-*", "damaged-checkpoint-*", "*.safetenso
 
 
 def _move(folder: Path, names: list[str]) -> Path:
-    """The config goes first, so that half a model never loads, and run.json last."""
+    """Move the config first, so that a half-moved model never loads. Move run.json last, so that
+    the folder is still seen as a run's if this is interrupted."""
     target = folder / f"earlier-{max(numbered(folder, 'earlier'), default=0) + 1}"
     with writing(folder):
         target.mkdir()
@@ -41,11 +42,21 @@ def _move(folder: Path, names: list[str]) -> Path:
     return target
 
 
+def _model_card(folder: Path) -> list[str]:
+    """README.md, if `push_to_hub` wrote it: it then describes this model, even if edited since."""
+    with suppress(OSError):
+        if b"\nTrained with Graftwork: " in (folder / "README.md").read_bytes():
+            return ["README.md"]
+    return []
+
+
 def set_model_aside(folder: Folder) -> Path:
     """Of a finished run that goes on. With a copy of the records, it stays a run's folder."""
 
     def move() -> Path:
-        target = _move(folder.path, [*folder.record["files"], LOSS_STATE])
+        target = _move(
+            folder.path, [*folder.record["files"], LOSS_STATE, *_model_card(folder.path)]
+        )
         with writing(target):
             for name in _RECORDS:
                 with suppress(FileNotFoundError):
@@ -60,7 +71,7 @@ def _run_files(folder: Path) -> list[str]:
     record: dict[str, Any] = {}
     with suppress(OSError, ValueError, TypeError):  # a damaged run is moved too
         record = dict(json.loads((folder / "run.json").read_bytes()))
-    named = [*record.get("files", ()), *record.get("stages", ())]
+    named = [*record.get("files", ()), *record.get("stages", ()), *_model_card(folder)]
     patterns = [*_CHECKPOINTS_AND_WEIGHTS, *(_RUN_FILES if (folder / "run.json").exists() else ())]
     return [
         name

@@ -144,6 +144,8 @@ def check_same(
         **recipe.beginning.earlier(type(recipe.options)),
     }
     earlier = {**earlier, "options": implied | without_secrets(earlier)["options"]}
+    if "proxies" not in now["options"]["model_init_kwargs"]:  # which had no effect, so it may go
+        earlier["options"].get("model_init_kwargs", {}).pop("proxies", None)
     if "stages" in earlier or earlier["algorithm"] != now["algorithm"]:
         kind = "stages" if "stages" in earlier else earlier["algorithm"]
         refuse(folder, [f"it is a run of {kind}, not of {now['algorithm']}"])
