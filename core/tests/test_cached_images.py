@@ -5,7 +5,7 @@ import towers
 
 import graftwork as gw
 from graftwork.data import spool
-from graftwork.data.cache_key import UnkeyedError, parser_key
+from graftwork.data.cache_key import NotCacheableError, parser_key
 
 QA = {"prompt": "What?", "completion": "yes"}
 
@@ -28,5 +28,5 @@ def test_only_a_dropped_image_stops_the_caching(model, tmp_path, monkeypatch, ha
 
 
 def test_a_parser_that_reads_images_itself_is_not_cached():
-    with pytest.raises(UnkeyedError, match="reads images"):
+    with pytest.raises(NotCacheableError, match="reads images"):
         parser_key(lambda row, encoder: encoder.read_image(row.columns["photo"]), None)

@@ -25,7 +25,7 @@ class Service:
 
 
 def test_only_harmless_values_are_recorded(train, model_folder):
-    loading = {"task_specific_params": {"login": "SECRET"}, "token": "SECRET", "revision": "main"}
+    loading = {"adapter_kwargs": {"token": "SECRET"}, "token": "SECRET", "revision": "main"}
     service = {"api_key": "SECRET", "login": "SECRET", "url": "https://SECRET@host/v1?sig=SECRET"}
     run = train(
         "sft",

@@ -27,7 +27,7 @@ from graftwork.config.resolve import option_layers, resolve
 from graftwork.config.resumed import Beginning
 from graftwork.data import cache_key, spool
 from graftwork.data.cache import Cache
-from graftwork.data.cache_key import UnkeyedError, parser_key
+from graftwork.data.cache_key import NotCacheableError, parser_key
 from graftwork.data.reader import RowReader
 from graftwork.data.store import Store
 from graftwork.inputs import tokenising
@@ -83,7 +83,7 @@ def start(tmp_path, monkeypatch, model_folder, folder):
     file = write(tmp_path / "rows.jsonl", some_rows())
 
     def unkeyed(*_):
-        raise UnkeyedError
+        raise NotCacheableError
 
     def start(algorithm="sft", *, plainly=False, day=date(2030, 1, 1), **options):
         parsed.clear()
@@ -323,7 +323,7 @@ def _sets(row, encoder, options):
     ],
 )
 def test_a_parser_that_reaches_outside_has_no_key(parser):
-    with pytest.raises(UnkeyedError):
+    with pytest.raises(NotCacheableError):
         parser_key(parser, None)
 
 

@@ -23,7 +23,7 @@ import graftwork as gw
 
 
 @contextmanager
-def _asking(kind: type[gw.GraftworkError], problem: str, remedy: str) -> Iterator[None]:
+def _reraised_as(kind: type[gw.GraftworkError], problem: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client's own, its HTTP library's, and ValueError
@@ -48,7 +48,7 @@ def graftwork_event(event: gw.Event, settings: gw.Settings, resources: gw.Resour
     if event.name == "prepare":  # before training, so that a token that cannot write costs nothing
         name = settings.hub_model_id or event.output_dir.resolve().name
         remedy = "Log in with `hf auth login`, and check hub_model_id."
-        with _asking(gw.OptionError, f'The repository "{name}" cannot be created', remedy):
+        with _reraised_as(gw.OptionError, f'The repository "{name}" cannot be created', remedy):
             # For a repository that exists, this checks neither the token nor `private`.
             made = HfApi().create_repo(name, private=private, exist_ok=True)
         resources["repository"] = made.repo_id
@@ -60,7 +60,7 @@ def graftwork_event(event: gw.Event, settings: gw.Settings, resources: gw.Resour
 def _check(repository: str, private: bool | None, kind: type[gw.GraftworkError], then: str) -> None:
     api = HfApi()
     remedy = f"Log in with `hf auth login` and a token that has write access.{then}"
-    with _asking(kind, f'The repository "{repository}" cannot be written to', remedy):
+    with _reraised_as(kind, f'The repository "{repository}" cannot be written to', remedy):
         api.auth_check(repository, write=True)
         is_exposed = private and not api.repo_info(repository).private
     if is_exposed:
@@ -79,11 +79,11 @@ def _push(repository: str, private: bool | None, folder: Path, record: Mapping[s
     files["README.md"] = text
     api = HfApi()
     remedy = f"The model is saved in {folder}. Rerun with --resume to upload it."
-    with _asking(gw.TrainingError, f"Writing the model card in {folder} failed", remedy):
+    with _reraised_as(gw.TrainingError, f"Writing the model card in {folder} failed", remedy):
         if not (folder / "README.md").exists():
             (folder / "README.md").write_bytes(text)
     _check(repository, private, gw.TrainingError, f" {remedy}")  # training may have taken days
-    with _asking(gw.TrainingError, f"Uploading to {repository} failed", remedy):
+    with _reraised_as(gw.TrainingError, f"Uploading to {repository} failed", remedy):
         changes: list[Any] = [CommitOperationAdd(name, file) for name, file in files.items()]
         earlier = {*api.list_repo_files(repository)} - files.keys()
         changes += [CommitOperationDelete(name) for name in earlier if gw.is_model_file(name)]

@@ -33,7 +33,7 @@ def graftwork_event(
         heads = [_head(event.step, group) for group in event.groups]
         new = [
             heads[index] | _body(event.groups[index], list(event.examples), event.tokenizer.decode)
-            for index in _most_telling(heads)
+            for index in _extreme_groups(heads)
         ]
         # A step that failed is collated again when the run is resumed.
         state["entries"] = [entry for entry in entries if entry["step"] != event.step] + new
@@ -57,7 +57,9 @@ def _thinned(entries: list[_Entry], step: int, limit: int) -> list[_Entry]:
     for entry in entries:
         stretches[(entry["step"] - 1) // width].append(entry)
     return [
-        stretch[index] for stretch in stretches.values() for index in _most_telling(stretch, limit)
+        stretch[index]
+        for stretch in stretches.values()
+        for index in _extreme_groups(stretch, limit)
     ]
 
 
@@ -139,8 +141,8 @@ def _head(step: int, group: gw.Group) -> _Entry:
     }
 
 
-def _most_telling(heads: list[_Entry], most: int = 3) -> list[int]:
-    """The places of the most mixed, the worst and the best. Of equals, the first."""
+def _extreme_groups(heads: list[_Entry], most: int = 3) -> list[int]:
+    """The indices of the widest reward spread, the lowest reward and the highest. Ties: first."""
     places = [i for i, head in enumerate(heads) if head["reward"] is not None] or [0]
     roles = (("reward_std", 1), ("reward", -1), ("reward", 1))[:most]
     return sorted({max(places, key=lambda i: sign * (heads[i][key] or 0)) for key, sign in roles})

@@ -36,8 +36,8 @@ class Client:
     tracker: Any
     id: str | None = None
     """By which the next start of the run finds it again."""
-    has: int = -1
-    """The last step that it had when it was opened."""
+    last_logged_step: int = -1
+    """When it was opened."""
     send: Callable[[dict[str, float], int], object] | None = None
     """In place of the tracker's `log`."""
     abort: Callable[[], object] | None = None
@@ -116,13 +116,13 @@ class _Trackers:
                 self._notify(f"{problem}\nThe run continues without it.")  # as a requeued job must
                 continue
             self._clients[kind], ids[kind] = client, client.id
-            if client.has > done:
+            if client.last_logged_step > done:
                 self._notify(
                     f"{kind} cannot overwrite logged steps. The run resumed from step {done}, so "
-                    f"up to step {client.has} it shows the earlier attempt's values. metrics.jsonl "
-                    "has the new ones."
+                    f"up to step {client.last_logged_step} it shows the earlier attempt's values. "
+                    "metrics.jsonl has the new ones."
                 )
-            client.unsent.extend(line for line in lines if line["step"] > client.has)
+            client.unsent.extend(line for line in lines if line["step"] > client.last_logged_step)
             self._send(kind, client)
         if (ids := {kind: known for kind, known in ids.items() if known}) or path.exists():
             draft = path.with_name(f".{IDS}")
@@ -135,7 +135,7 @@ class _Trackers:
     def catch_up(self, history: Sequence[Line]) -> None:
         for line in history[self._seen :]:
             for kind, client in self._clients.items():
-                if line["step"] > client.has:
+                if line["step"] > client.last_logged_step:
                     client.unsent.append(line)
                 if line["step"] >= client.next_try:
                     self._send(kind, client)
@@ -218,7 +218,7 @@ def _wandb(name: str, known: str | None, options: dict[str, Any], _: Path) -> Cl
     return Client(
         tracker,
         None if run.offline else run.id,
-        has=run.step - 1,
+        last_logged_step=run.step - 1,
         send=lambda values, step: tracker.log(values, step=step, commit=True),
         abort=lambda: run.finish(exit_code=1),
     )
@@ -249,7 +249,7 @@ def _mlflow(name: str, known: str | None, options: dict[str, Any], _: Path) -> C
     return Client(
         tracker,
         run.info.run_id,
-        has=max((loss.step for loss in losses), default=-1),
+        last_logged_step=max((loss.step for loss in losses), default=-1),
         send=lambda values, step: tracker.log(allowed(values), step=step),
         abort=lambda: mlflow.end_run("FAILED"),
     )
@@ -260,7 +260,7 @@ def _trackio(name: str, known: str | None, options: dict[str, Any], _: Path) -> 
     project = os.environ.get("TRACKIO_PROJECT", PROJECT)
     # Embedded in a notebook, its dashboard would be a server, and on Colab a public one.
     tracker = _started("trackio", project, name=name, config=options, resume="allow", embed=False)
-    return Client(tracker, name, has=getattr(tracker.tracker, "_next_step", 0) - 1)
+    return Client(tracker, name, last_logged_step=getattr(tracker.tracker, "_next_step", 0) - 1)
 
 
 _OPENERS = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow, "trackio": _trackio}

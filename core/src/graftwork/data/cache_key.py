@@ -1,7 +1,7 @@
 """Digests of all that decides a row's tokens, besides the row: the parser, the encoder, the core.
 
 A parser is followed through its code to every value that it can reach. Whatever is not known to
-depend on its arguments alone, such as `open` or `random`, raises `UnkeyedError`.
+depend on its arguments alone, such as `open` or `random`, raises `NotCacheableError`.
 """
 
 import builtins
@@ -36,7 +36,7 @@ _UNFIXED = re.compile(r"""strftime_now\s*\((?!\s*(["'])[^"']*\1\s*\))|\|\s*rando
 """In a template, what the run's date does not fix."""
 
 
-class UnkeyedError(Exception):
+class NotCacheableError(Exception):
     """Its message completes "It is not cached, because ..."."""
 
 
@@ -44,10 +44,10 @@ def digest(value: Any, known: Mapping[int, Any] | None = None) -> str:
     """`known` has stand-ins for some objects, by their ids."""
     try:
         described = repr(_Walk(known or {}).value(value))
-    except UnkeyedError:
+    except NotCacheableError:
         raise
     except Exception as error:  # an object's own `__reduce__` may raise anything
-        raise UnkeyedError("it uses an object that cannot be compared") from error
+        raise NotCacheableError("it uses an object that cannot be compared") from error
     return hashlib.sha256(described.encode(errors="backslashreplace")).hexdigest()
 
 
@@ -61,13 +61,13 @@ def encoder_key(encoder: Encoder, started: date) -> str:
     tokenizer, template = encoder.tokenizer, str(encoder.tokenizer.chat_template)
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or not type(tokenizer).__module__.startswith("transformers."):
-        raise UnkeyedError("the tokenizer has code of its own")
+        raise NotCacheableError("the tokenizer has code of its own")
     if getattr(backend.model, "dropout", None) or _UNFIXED.search(template):
-        raise UnkeyedError("the tokenizer or its template may give other tokens each time")
+        raise NotCacheableError("the tokenizer or its template may give other tokens each time")
     try:
         pipeline = hashlib.sha256(backend.to_str().encode()).hexdigest()
     except Exception as error:  # tokenizers raises nothing narrower
-        raise UnkeyedError("the tokenizer has code of its own") from error
+        raise NotCacheableError("the tokenizer has code of its own") from error
     # The large vocabularies that some classes keep are in the pipeline too.
     skipped = ("_tokenizer", "_vocab", "_merges", "_vocab_scores", "deprecation_warnings")
     state = {name: value for name, value in vars(tokenizer).items() if name not in skipped}
@@ -112,7 +112,7 @@ class _Walk:
     def value(self, value: Any) -> Any:
         self._count += 1
         if self._count > _MAX_VALUES:
-            raise UnkeyedError(f"it uses over {_MAX_VALUES:,} values")
+            raise NotCacheableError(f"it uses over {_MAX_VALUES:,} values")
         kind = type(value)
         if kind in (str, bytes, int, float, complex, bool, types.NoneType, types.EllipsisType):
             return value
@@ -151,11 +151,11 @@ class _Walk:
             owner = None if isinstance(value.__self__, types.ModuleType) else value.__self__
             is_pure = _is_pure(value.__module__) and value.__name__ not in _IMPURE_BUILTINS
             if owner is None and not is_pure:
-                raise UnkeyedError(f"it uses {value.__qualname__}")
+                raise NotCacheableError(f"it uses {value.__qualname__}")
             return value.__module__, value.__qualname__, owner
         if isinstance(value, types.ModuleType):
             if value.__name__ != "graftwork" and not _is_pure(value.__name__):
-                raise UnkeyedError(f"it uses {value.__name__}")
+                raise NotCacheableError(f"it uses {value.__name__}")
             return [value.__name__]
         if isinstance(value, type):
             return self._members(value, is_built=False)
@@ -192,7 +192,7 @@ class _Walk:
             if _is_pure(base.__module__) and (is_compiled or is_there):
                 continue
             if is_compiled:
-                raise UnkeyedError(f"it uses {base.__module__}.{base.__qualname__}")
+                raise NotCacheableError(f"it uses {base.__module__}.{base.__qualname__}")
             for name, member in vars(base).items():
                 file = getattr(getattr(member, "__code__", None), "co_filename", "")
                 if is_built and (name in _CONSTRUCTORS or file.startswith("<attrs generated")):
@@ -213,12 +213,14 @@ class _Walk:
         for index, (operation, name) in enumerate(instructions):
             is_store = operation in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR")
             if is_store and code.co_name not in _CONSTRUCTORS:
-                raise UnkeyedError(f"it sets {name}")
+                raise NotCacheableError(f"it sets {name}")
             if operation in ("LOAD_ATTR", "LOAD_METHOD") and name == "read_image":
-                raise UnkeyedError("it reads images")  # with the processor, which no key covers
+                raise NotCacheableError(
+                    "it reads images"
+                )  # with the processor, which no key covers
             # The level of a relative import is the constant two instructions before it.
             if operation == "IMPORT_NAME" and (instructions[index - 2][1] or not _is_pure(name)):
-                raise UnkeyedError(f"it imports {name or 'a module'}")
+                raise NotCacheableError(f"it imports {name or 'a module'}")
             scope = free if operation.endswith("_DEREF") else names
             if operation.endswith(("_DEREF", "LOAD_GLOBAL", "LOAD_NAME")) and name in scope:
                 used = scope[name]

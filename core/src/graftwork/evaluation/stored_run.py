@@ -101,18 +101,19 @@ class StoredRun:
 
     def reference(self, models: Models, notify: Callable[[str], None]) -> Any:
         """What the run started from, loaded as it was then. `models` are those evaluated."""
-        is_own, remedy = (
-            self.record["options"]["ref_model"] is None,
-            "Give that model as ref_model.",
+        is_policy = self.record["options"]["ref_model"] is None
+        what, remedy = f"The reference of {self.path}", "Give that model as ref_model."
+        source = _source(
+            self.record["options"]["model" if is_policy else "ref_model"], what, remedy
         )
-        what = f"The reference of {self.path}"
-        source = _source(self.record["options"]["model" if is_own else "ref_model"], what, remedy)
-        if is_own:
+        if is_policy:
             source = _present_place(source, self.path, models.loader)
         with _still_there(what, remedy):
-            start, is_as_then = _as_at_the_start(self.record, source, models, is_own=is_own)
+            start, same_quantisation = _starting_models(
+                self.record, source, models, is_policy=is_policy
+            )
             model = start.load(notify)["policy"]
-        if is_as_then and self.reference_fingerprint not in (None, "", start.given):
+        if same_quantisation and self.reference_fingerprint not in (None, "", start.given):
             raise ModelError(f"{what} has changed: {source} now has different weights.\n{remedy}")
         notify(f"The reference is {source}, as at the start of the run.")
         return model
@@ -130,13 +131,13 @@ class StoredRun:
         record = _record(self.path.joinpath(*self.stages[:1]))
         source = self.base_name(models.loader)
         with _still_there(f"The base of {self.path}", _NO_BASE):
-            start, is_as_then = _as_at_the_start(record, source, models, is_own=True)
+            start, same_quantisation = _starting_models(record, source, models, is_policy=True)
         start.declared, start.has_media = models.declared, models.has_media
         # An algorithm needs weights that could be trained, and a new adapter changes nothing.
         start.adaptation = attrs.evolve(start.adaptation, config=models.adaptation.config)
         if start.loader.adapter(source) and not start.adaptation.merge:
             start.new_ids = []  # it brings its own
-        return start, record.get("model_fingerprint") if is_as_then else None
+        return start, record.get("model_fingerprint") if same_quantisation else None
 
     def checkpoint_of(self, model: Path) -> Path | None:
         """The checkpoint that has the weights of `model`: the run's folder, or a checkpoint."""
@@ -203,32 +204,32 @@ def _still_there(what: str, remedy: str) -> Iterator[None]:
         raise ModelError(f"{what} is gone: {str(error).splitlines()[0]}\n{remedy}") from error
 
 
-def _as_at_the_start(
-    record: Mapping[str, Any], source: str, models: Models, *, is_own: bool
+def _starting_models(
+    record: Mapping[str, Any], source: str, models: Models, *, is_policy: bool
 ) -> tuple[Models, bool]:
-    """How the run loaded `source`, which is its `model` if `is_own`. And whether the fingerprint
-    will be the run's, which it is not if `load_in_4bit` now says otherwise."""
+    """`source`, set up to load as the run loaded it: as its `model` if `is_policy`, else as its
+    `ref_model`. Also whether it is quantised as it was then; if not, its fingerprint differs."""
     options = record["options"]
     kwargs = {
-        k: v for k, v in options["model_init_kwargs"].items() if is_own and HIDDEN not in str(v)
+        k: v for k, v in options["model_init_kwargs"].items() if is_policy and HIDDEN not in str(v)
     }
     loader = Loader(kwargs, models.settings.trust_remote_code)
     then = loader.origin(source).four_bits
-    if is_own and options["load_in_4bit"]:
+    if is_policy and options["load_in_4bit"]:
         then = {
             "quant_type": options["bnb_4bit_quant_type"],
             "nested": options["use_bnb_nested_quant"],
         }
-    elif is_own and options["load_in_4bit"] is False:
+    elif is_policy and options["load_in_4bit"] is False:
         then = None
-    is_asked = is_own and models.settings.load_in_4bit is not None
+    is_asked = is_policy and models.settings.load_in_4bit is not None
     four_bits = models.adaptation.four_bits if is_asked else then
     size = loader.config(source).get_text_config().vocab_size
     start = Models(
         {"policy": Model()},
         attrs.evolve(models.settings, model=source),
         Adaptation(
-            merge=is_own and options["use_peft"] is False,
+            merge=is_policy and options["use_peft"] is False,
             four_bits=four_bits,
             defaults_version=record.get("defaults_version", 1),
         ),

@@ -126,7 +126,7 @@ class Inputs:
         reader = RowReader(
             source,
             use,
-            prompts.watching(parse) if prompts else parse,
+            prompts.allowing_prompt_only(parse) if prompts else parse,
             self._encoder._media,
             formats=self._formats,
             held_out_splits=() if self._is_held_out(option) else splits,

@@ -26,10 +26,10 @@ class Prompts:
         self._encoder, self.all_held_out = encoder, all_held_out
         self.report = Report("The tasks among the held-out rows")
 
-    def watching(self, parse: Parser) -> Parser:
-        """A row that is never trained on may be a mere task, which the algorithm cannot read."""
+    def allowing_prompt_only(self, parse: Parser) -> Parser:
+        """Wraps `parse`: a held-out row that it refuses is kept if a prompt can be read from it."""
 
-        def watched(row: Row) -> list[Row]:
+        def parse_or_prompt(row: Row) -> list[Row]:
             try:
                 return parse(row)
             except (DataError, DropRow) as error:
@@ -43,12 +43,12 @@ class Prompts:
                 findings.current().is_only_task = True
                 return [task]
 
-        return watched
+        return parse_or_prompt
 
     def split(
         self, parts: list[Part], sources: list[LoadedSource]
     ) -> tuple[list[Part], list[Part]]:
-        """The parts without the mere tasks, and a task for each row that has a prompt."""
+        """The parts without the prompt-only rows, and a task for each row that has a prompt."""
         tasks, scored, starts = Store(), [], [0]
         for part, source in zip(parts, sources, strict=True):
             numbers = part.numbers[part.indices]

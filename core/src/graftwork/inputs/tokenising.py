@@ -14,7 +14,7 @@ from itertools import chain
 import attrs
 
 from graftwork.data.cache import Cache
-from graftwork.data.cache_key import UnkeyedError, digest
+from graftwork.data.cache_key import NotCacheableError, digest
 from graftwork.data.loading import LoadedSource
 from graftwork.data.reader import Kept, Outcome, RowReader
 from graftwork.data.spool import Spool, Value
@@ -34,7 +34,7 @@ class Tokenising:
     limit: int | None
     """How many rows to keep of a stream."""
     parser_key: Callable[[], str]
-    """Changes if the parser keeps state. Raises `UnkeyedError` if that could go unseen."""
+    """Changes if the parser keeps state. Raises `NotCacheableError` if that could go unseen."""
     encoder_key: Callable[[], str]
     _fresh_parser: str = attrs.field(default="", init=False)
 
@@ -43,7 +43,7 @@ class Tokenising:
         values, label = self.reader.values(report.remark), f"Reading {report.name}"
         try:
             self._fresh_parser = self.parser_key()
-        except UnkeyedError as error:
+        except NotCacheableError as error:
             self._add(counted(values, label))
             if report.read >= _MANY_ROWS:
                 say(f"The row parser ran on one core and is not cached, because {error}.")
@@ -72,7 +72,7 @@ class Tokenising:
         return len(report.lengths) >= limit or report.read >= 100 * limit + 10_000
 
     def _is_stateless(self) -> bool:
-        with suppress(UnkeyedError):
+        with suppress(NotCacheableError):
             return self.parser_key() == self._fresh_parser
         return False
 
@@ -90,7 +90,7 @@ class Tokenising:
             if may_be_kept and (cache := Cache.open()):
                 parts = (self._fresh_parser, self.encoder_key(), self.reader.settings, self.limit)
                 key = digest((spool.digest, name, *parts))
-        except (UnkeyedError, OSError) as error:
+        except (NotCacheableError, OSError) as error:
             say(f"The tokens of {name} are not cached: {error}.")
         if not cache or not key:
             self._add_in_parallel(spool, chunks, has_lock=False)

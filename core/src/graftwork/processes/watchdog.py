@@ -64,8 +64,8 @@ class Watchdog:
         """Raises if it gave up, whatever `work` then made of being interrupted."""
         signals.check()
         pokes = [self._poke] if self._poke else []
-        with signals.handled(self._on_poke, pokes), _turns_ensured() as had_turn:
-            threading.Thread(target=self._watch, args=[had_turn], daemon=True).start()
+        with signals.handled(self._on_poke, pokes), _gil_release_timer() as postpone_timer:
+            threading.Thread(target=self._watch, args=[postpone_timer], daemon=True).start()
             try:
                 try:
                     self._is_interruptible = True
@@ -106,7 +106,7 @@ class Watchdog:
         if self._is_interruptible:
             raise _Interruption
 
-    def _watch(self, had_turn: Callable[[], None]) -> None:
+    def _watch(self, postpone_timer: Callable[[], None]) -> None:
         since = 0.0
         while not self._is_over.wait(_TICK):
             with self._lock:
@@ -115,7 +115,7 @@ class Watchdog:
                 if self._error is None:
                     self._error, since = self._reason_to_give_up(), time.monotonic()
                 if self._error is None:
-                    had_turn()
+                    postpone_timer()
                     continue
                 waited = time.monotonic() - since
                 if waited > GRACE:
@@ -210,7 +210,7 @@ _EVERY = 0.02
 
 
 @contextmanager
-def _turns_ensured() -> Iterator[Callable[[], None]]:
+def _gil_release_timer() -> Iterator[Callable[[], None]]:
     """Lets the watchdog's thread run beside C code that keeps the GIL in the main thread.
 
     A regular expression that backtracks, or a huge power, never releases the GIL. But both run

@@ -117,22 +117,22 @@ def changed_conditions(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> li
     ]
 
 
-def _free(record: Mapping[str, Any]) -> set[str]:
+def _changeable_options(record: Mapping[str, Any]) -> set[str]:
     return {*OPERATIONAL, *_LOCATIONS, *record["other_fingerprints"], *record["operational"]}
 
 
 def identity(record: Mapping[str, Any]) -> dict[str, Any]:
     """What the sides of one run agree on, by name."""
     options: dict[str, Any] = {}
-    free = _free(record)
+    changeable = _changeable_options(record)
     for name, value in record["options"].items():
-        if name in record["addons"] and name not in free:
+        if name in record["addons"] and name not in changeable:
             options |= {f"{name}.{key}": own for key, own in value.items()}
         else:
             options[name] = value
     own = {"algorithm": record["algorithm"], "the dataset": record["data_fingerprint"][:12]}
     own["the sources' own rewards"] = record["source_rewards"]
-    return own | {name: value for name, value in options.items() if name not in free}
+    return own | {name: value for name, value in options.items() if name not in changeable}
 
 
 def check_same(
@@ -149,22 +149,22 @@ def check_same(
     if "stages" in earlier or earlier["algorithm"] != now["algorithm"]:
         kind = "stages" if "stages" in earlier else earlier["algorithm"]
         refuse(folder, [f"it is a run of {kind}, not of {now['algorithm']}"])
-    free = _free(now)
+    changeable = _changeable_options(now)
     if len({record["options"].get("mode", "sync") == "sync" for record in (earlier, now)}) > 1:
-        free.remove("mode")
+        changeable.remove("mode")
     if earlier["status"] == "failed" and "best" not in earlier:  # it may have been misspelt
-        free |= {"metric_for_best_model"}
+        changeable |= {"metric_for_best_model"}
     if any(name in recipe.given for name in LENGTH):  # `is_extended` compares the steps
-        free |= {*LENGTH}
+        changeable |= {*LENGTH}
     changes = []
     for name, value in now["options"].items():
         # An option that a later release added differs only if it is set.
         old = earlier["options"].get(name, None if name in now["given"] else value)
-        if name in free or old == value:
+        if name in changeable or old == value:
             continue
         if isinstance(old, dict) and isinstance(value, dict) and name in now["addons"]:
             differing = [key for key in old if old[key] != value.get(key, old[key])]
-            differing = [key for key in differing if f"{name}.{key}" not in free]
+            differing = [key for key in differing if f"{name}.{key}" not in changeable]
             changes += [f"{name}.{key} was {old[key]!r} and is {value[key]!r}" for key in differing]
         else:
             changes.append(f"{name} was {old!r} and is {value!r}")
