@@ -11,6 +11,7 @@ import tiny
 
 import graftwork as gw
 import graftwork_reasoning_gym as plugin
+from graftwork_reasoning_gym._puzzles import PUZZLE_FIELDS
 
 real = pytest.mark.real
 SUMS = {"task": "chain_sum", "config": {"max_terms": 2, "max_digits": 1}}
@@ -62,6 +63,7 @@ def scorer(**options):
         ({"reasoning_gym": {}}, "task is required"),
         ({"reasoning_gym": {"task": "x", "config": {"seed": 1}}}, "config cannot set seed"),
         ({"eval_dataset": [{"prompt": "?"}]}, "give --eval_split test"),
+        ({"eval_fraction": 0.1}, "give --eval_split test"),
         ({"eval_split": "dev"}, 'no split "dev"'),
         ({"dataset": [{"prompt": "?"}]}, "dataset would have no effect"),
     ],
@@ -82,6 +84,31 @@ def test_no_seed_trains_on_a_held_out_question_though_there_are_few():
     assert not held_out & {*trained, *other["train"]["prompt"]}
     assert len(held_out) + len(trained) == 10 * 10 * 2  # a + b and a - b
     assert f"made {len(held_out)} different questions for test" in notes[0]
+
+
+@real
+def test_every_wording_of_a_puzzle_is_in_one_split():
+    found = splits(
+        task="calendar_arithmetic", config={"tasks": ["is_leap_year"]}, size=300, eval_size=10
+    )
+    trained, held_out = (
+        [re.search(r"\d+", prompt)[0] for prompt in found[name]["prompt"]]
+        for name in ("train", "test")
+    )
+    assert len(trained) > len(set(trained))  # a year is asked about in several ways
+    assert len(held_out) == len(set(held_out)) == 10
+    assert not set(trained) & set(held_out)
+
+
+@real
+@pytest.mark.parametrize("task", PUZZLE_FIELDS)
+def test_a_task_has_the_fields_that_identify_its_puzzle(task):
+    import reasoning_gym
+
+    entries = reasoning_gym.create_dataset(task, seed=0, size=50 if "calendar" in task else 1)
+    fields = {"answer", *(name for entry in entries for name in entry["metadata"])}
+    assert entries[0]["metadata"]["source_dataset"] == task
+    assert set(PUZZLE_FIELDS[task].split()) <= fields
 
 
 @real

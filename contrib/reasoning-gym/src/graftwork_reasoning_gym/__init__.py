@@ -49,10 +49,10 @@ class Options:
 def graftwork_dataset(options: Options, settings: gw.Settings, notify: gw.Notify) -> object:
     import datasets
 
-    if settings.eval_dataset is not None:
+    if settings.eval_dataset is not None or settings.eval_fraction:
         raise gw.OptionError(
-            "reasoning-gym scores only its own questions.\n"
-            "Remove eval_dataset, and give --eval_split test."
+            "reasoning-gym makes and splits its own questions.\n"
+            "Remove eval_dataset or eval_fraction, and give --eval_split test."
         )
     default = "test" if settings.only_evaluates else "train"
     splits = {settings.dataset_split or default, settings.eval_split or ""} - {""}
@@ -72,7 +72,7 @@ def _rows(
     gym: Gym, split: str, options: Options, run_seed: int, notify: gw.Notify
 ) -> list[dict[str, Any]]:
     """Other seeds alone would not keep the splits apart, since easy tasks repeat their questions.
-    So a question's text decides: one in ten is only ever held out."""
+    So the puzzle decides: one in ten is only ever held out, and is asked there in one wording."""
     is_test = split == "test"
     # Most datasets add the index to the seed, so neighbouring seeds would share their questions.
     size, seed = (options.eval_size, 0) if is_test else (options.size, _number(str(run_seed)))
@@ -81,7 +81,7 @@ def _rows(
     tell_at = time.monotonic() + 60
     while len(rows) < size and index - last_new < _PATIENCE:
         try:
-            question, answer = gym.question(seed, index)
+            question, answer, puzzle = gym.question(seed, index)
         except LostError as error:  # leaving it out would make the rows depend on timing
             raise gw.DataError(
                 f"Making a question of {options.task} failed: {error}.\n"
@@ -90,9 +90,10 @@ def _rows(
         except GymError as error:
             failures.append(str(error))
         else:
-            if question not in rows and (_number(question) % 10 == 0) == is_test:
+            key = puzzle if is_test else question
+            if key not in rows and (_number(puzzle) % 10 == 0) == is_test:
                 prompt = question + (_INSTRUCTION if options.answer_format == "tags" else "")
-                rows[question] = {"prompt": prompt, "answer": answer, "seed": seed, "index": index}
+                rows[key] = {"prompt": prompt, "answer": answer, "seed": seed, "index": index}
                 last_new = index
         index += 1
         if time.monotonic() > tell_at:

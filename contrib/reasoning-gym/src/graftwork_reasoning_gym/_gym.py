@@ -44,9 +44,10 @@ class Gym:
         self._thread = ThreadPoolExecutor(1)  # so that waiting for its turn is not timed
         self._is_closed = False
 
-    def question(self, seed: int, index: int) -> tuple[str, str | None]:
-        question, answer = self._ask(["question", seed, index])
-        return question, answer
+    def question(self, seed: int, index: int) -> tuple[str, str | None, str]:
+        """The question, its answer, and a text that every wording of its puzzle shares."""
+        question, answer, puzzle = self._ask(["question", seed, index])
+        return question, answer, puzzle
 
     async def score(
         self, seed: int, index: int, expected: str | None, answers: list[str | None]

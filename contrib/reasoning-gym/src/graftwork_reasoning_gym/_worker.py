@@ -20,6 +20,11 @@ _MAX_MEMORY = 4 * 2**30
 _NONSENSE = "Zq7 is no answer"
 
 
+def _load(file: str, name: str) -> Any:
+    """By its path, since importing the package would import graftwork here too."""
+    return runpy.run_path(str(Path(__file__).with_name(file)))[name]
+
+
 class Task:
     def open(self, name: str, config: dict[str, Any]) -> None:
         import reasoning_gym as gym  # type: ignore[import-not-found, unused-ignore]
@@ -41,9 +46,8 @@ class Task:
             random.seed(seed)  # some datasets draw from the global generator
             return gym.create_dataset(name, seed=seed, size=_CHUNK, **config)
 
-        # By its path, since importing the package would import graftwork here too.
-        guard = runpy.run_path(str(Path(__file__).with_name("_guard.py")))["Guard"]
-        self._chunk, self._guard = chunk, guard()
+        self._chunk, self._guard = chunk, _load("_guard.py", "Guard")()
+        self._puzzle_of = _load("_puzzles.py", "puzzle_of")
         for part, dataset in (
             chunk(0).datasets if name == "composite" else {name: chunk(0)}
         ).items():
@@ -61,9 +65,9 @@ class Task:
         entry = dataset[index % _CHUNK]
         return dataset, entry, None if entry["answer"] is None else str(entry["answer"])
 
-    def question(self, seed: int, index: int) -> tuple[str, str | None]:
+    def question(self, seed: int, index: int) -> tuple[str, str | None, str]:
         _, entry, answer = self._entry(seed, index)
-        return entry["question"], answer
+        return entry["question"], answer, self._puzzle_of(entry)
 
     def score(
         self, seed: int, index: int, expected: str | None, answers: list[str | None]
