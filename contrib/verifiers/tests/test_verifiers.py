@@ -14,6 +14,7 @@ from environment_play import marked, plugin_running
 
 import graftwork as gw
 import graftwork_verifiers as plugin
+from graftwork_verifiers._splits import split_rows
 
 real = pytest.mark.real
 TOOLS = templates.TOOLS.replace("call>", "tool_call>")
@@ -39,6 +40,7 @@ def door(**options):
     [
         ({"verifiers": {}}, "environment is required"),
         ({"eval_dataset": [{"prompt": "?"}]}, "give --eval_split test"),
+        ({"eval_fraction": 0.1}, "give --eval_split test"),
         ({"chat": False}, "needs a chat template"),
         ({"dataset_split": "all", "eval_split": "test"}, "evaluate on tasks that it trains on"),
         ({"eval_split": "all"}, "evaluate on tasks that it trains on"),
@@ -136,7 +138,7 @@ def test_the_default_harness_calls_a_tool_server_and_leaves_no_process():
 
 @pytest.fixture
 def run(model_folder):
-    verifiers = {"environment": "toy-door", "size": 30}
+    verifiers = {"environment": "toy-door", "size": 80}
     sampling = {"max_completion_length": 6, "num_generations": 3}
     return {"model": model_folder, "rollout": "verifiers", "verifiers": verifiers, **sampling}
 
@@ -154,7 +156,7 @@ def test_a_resumed_run_faces_the_same_tasks_and_none_is_held_out(run, tmp_path):
     held_out = set(seen)
     with door() as other, running(**run["verifiers"]) as same:
         trained = {row.columns["prompt"][0]["content"] for row in (*other.rows, *same.rows)}
-    assert len(held_out) + len(trained) == len(held_out | trained) == 30
+    assert len(held_out) + len(trained) == len(held_out | trained) == 80
     seen.clear()
     run |= {"batch_size": 2, "lr_scheduler_type": "constant"}
     whole = gw.train("grpo", max_steps=2, output_dir=tmp_path / "whole", **run)
@@ -163,6 +165,32 @@ def test_a_resumed_run_faces_the_same_tasks_and_none_is_held_out(run, tmp_path):
     assert seen[:12] == seen[12:]
     assert parts.metrics[-1]["reward"] == pytest.approx(whole.metrics[-1]["reward"])
     assert whole.metrics[-1]["grad_norm"] > 0
+
+
+@real
+def test_tasks_with_one_prompt_are_in_one_split_whatever_their_other_data():
+    import verifiers.v1 as vf
+
+    data = [vf.TaskData(prompt=f"Door {n % 100}", description=f"Row {n}") for n in range(200)]
+    splits = split_rows([vf.Task(one) for one in data])
+    trained, held_out = ({row["index"] % 100 for row in splits[n]} for n in ("train", "test"))
+    assert held_out
+    assert not trained & held_out
+
+
+@real
+def test_tasks_that_all_have_one_prompt_are_reported_as_overlapping(run, monkeypatch, capsys):
+    import toy_door
+    import verifiers.v1 as vf
+
+    def load(self):
+        for number in range(30):
+            data = vf.TaskData(prompt="Guess.", description=f"Word {number}")
+            yield toy_door.DoorTask(data, self.config.task)
+
+    monkeypatch.setattr(toy_door.DoorTaskset, "load", load)
+    assert gw.evaluate(**run)["eval_tasks/overlap_ratio"] == 1
+    assert "same prompt as a training task" in capsys.readouterr().err
 
 
 @real

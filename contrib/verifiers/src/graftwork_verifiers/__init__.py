@@ -1,18 +1,17 @@
 """Episodes of a verifiers environment, whose agent's model calls are answered by the policy."""
 
 import asyncio
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from hashlib import sha256
 from typing import Any
 
 import graftwork as gw
 from graftwork_verifiers._conversation import Conversation
 from graftwork_verifiers._environment import load
 from graftwork_verifiers._options import Options
+from graftwork_verifiers._splits import digest, split_rows
 
 __all__: list[str] = []
 
@@ -25,12 +24,12 @@ def graftwork_dataset(
     notify: gw.Notify,
     resources: gw.Resources,
 ) -> object:
-    """A task's data decides its split, so one in ten is held out whatever the seed or order."""
     import datasets
 
-    if settings.eval_dataset is not None:
+    if settings.eval_dataset is not None or settings.eval_fraction:
         raise gw.OptionError(
-            "verifiers brings its own tasks.\nRemove eval_dataset, and give --eval_split test."
+            "verifiers brings and splits its own tasks.\n"
+            "Remove eval_dataset or eval_fraction, and give --eval_split test."
         )
     if settings.chat is False or not encoder.tokenizer.chat_template:
         raise gw.OptionError(
@@ -43,31 +42,24 @@ def graftwork_dataset(
             "it trains on.\nGive --eval_split test without dataset_split, or remove eval_split."
         )
     _, tasks = resources["loaded"] = load(options, notify)
-    splits: dict[str, list[dict[str, Any]]] = {"train": [], "test": [], "all": []}
-    for index, task in enumerate(tasks):
-        prompt = [{"role": "user", "content": task.data.prompt_text or f"Task {index}"}]
-        row = {"prompt": prompt, "index": index, "digest": (digest := _digest(task))}
-        splits["test" if int(digest, 16) % 10 == 0 else "train"].append(row)
-        splits["all"].append(row)
+    splits = split_rows(tasks)
     default = "test" if settings.only_evaluates else "train"
-    for name in filter(None, (settings.dataset_split or default, settings.eval_split)):
+    used = settings.dataset_split or default, settings.eval_split
+    for name in filter(None, used):
         if not splits.get(name):
             sizes = ", ".join(f"{len(rows):,} in {split}" for split, rows in splits.items())
             raise gw.OptionError(
                 f'{options.environment} has no task in the split "{name}". It has {sizes}.\n'
                 "Name another split, or load more tasks."
             )
+    if "test" in used and (count := sum(row["overlaps"] for row in splits["test"])):
+        notify(
+            f"{count:,} of the {len(splits['test']):,} test tasks have the same prompt as a "
+            "training task (`eval_tasks/overlap_ratio`). Unless their other data makes them "
+            "different tasks, the evaluation's results are not held out."
+        )
     found = datasets.DatasetDict({n: datasets.Dataset.from_list(r) for n, r in splits.items() if r})
     return found["test"] if settings.only_evaluates and not settings.dataset_split else found
-
-
-def _digest(task: Any) -> str:
-    """Of what the task is, and not of where it stands or how the model is instructed."""
-    left_out = {"idx", "id", "name", "system_prompt"}
-    data = task.data.model_dump(mode="json", exclude_none=True, exclude=left_out)
-    if not task.data.model_fields_set - left_out:
-        data = task.data.model_dump(mode="json", exclude_none=True)
-    return sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @gw.hookimpl
@@ -80,12 +72,12 @@ def graftwork_setup(
 ) -> None:
     from graftwork_verifiers._host import Host
 
-    if not (settings.explores or settings.eval_split or settings.eval_fraction):
+    if not (settings.explores or settings.eval_split):
         return
     environment, tasks = resources.pop("loaded", None) or load(options, notify)
     for row in rows:
         index = row.columns["index"]
-        if index >= len(tasks) or _digest(tasks[index]) != row.columns["digest"]:
+        if index >= len(tasks) or digest(tasks[index]) != row.columns["digest"]:
             raise gw.DataError(
                 f"Task {index} of {options.environment} changed when it was loaded again.\n"
                 "Give its taskset a fixed seed."
@@ -125,6 +117,8 @@ async def graftwork_rollout(
             raise gw.DropRow(f"an episode failed: {cause}")
         return _rollout(call.result(), conversations, step.log)
 
+    if step.evaluating and "overlaps" in task.row.columns:
+        step.log("tasks/overlap_ratio", task.row.columns["overlaps"])
     episodes = [asyncio.ensure_future(play(n)) for n in range(settings.num_generations)]
     try:
         return await asyncio.gather(*episodes)
