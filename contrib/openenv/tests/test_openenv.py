@@ -35,7 +35,7 @@ def url(importable):
 
 
 def playing(url, **options):
-    return running(url=url, size=2, **options)
+    return running(url=url, size=2, hold_out="seed", **options)
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,7 @@ def playing(url, **options):
         ({"openenv": {"url": "localhost:8000"}}, "url must be like"),
         ({"openenv": {"app": "a:b", "reset": {"seed": 1}}}, "reset cannot set seed"),
         ({"eval_dataset": [{"prompt": "?"}]}, "give --eval_split test"),
+        ({"eval_fraction": 0.1}, "give --eval_split test"),
         ({"chat": False}, "needs a chat template"),
     ],
 )
@@ -97,6 +98,37 @@ def test_an_environment_that_ignores_the_seed_gives_no_group(url):
         pytest.raises(gw.DropRow, match="different observations for the same seed"),
     ):
         run.play(["open"], ["open"])
+    with (
+        pytest.raises(gw.DataError, match="different observations for the same seed"),
+        running(url=f"{url}/door", reset={"is_seeded": False}),
+    ):
+        pass
+
+
+@real
+def test_a_reset_that_always_fails_is_refused_with_its_cause(url):
+    with (
+        pytest.raises(gw.DataError, match="modulo by zero"),
+        running(url=f"{url}/door", reset={"doors": 0}),
+    ):
+        pass
+
+
+@real
+def test_a_server_with_a_short_list_never_trains_on_a_held_out_task(url):
+    options = {"url": f"{url}/door", "size": 30, "reset": {"doors": 30}}
+    with running(**options) as run:
+        groups = [run.play(["open"], ["open"], row=row) for row in range(30)]
+    assert all(one.info == other.info for one, other in groups)
+    trained = {int(one.info["prompt"][0]["content"].split()[1]) for one, _ in groups}
+    settings = gw.Settings(seed=7, only_evaluates=True)
+    test = plugin.graftwork_dataset(
+        plugin.Options(**options), settings, run.encoder, run.notes.append
+    )
+    held_out = [seed % 30 for seed in test["seed"]]
+    assert len(set(held_out)) == len(held_out) > 0
+    assert not trained & set(held_out)
+    assert f"has {len(held_out)} different held-out tasks" in run.notes[-1]
 
 
 @real
@@ -158,7 +190,7 @@ def test_a_resumed_run_faces_the_same_tasks_and_none_is_held_out(run, tmp_path):
 
     run |= {"reward_funcs": watch}
     gw.evaluate(**run)
-    assert seen == [f"Door {seed}" for seed in range(3) for _ in range(4)]
+    assert len(seen) == 3 * 4
     run |= {"batch_size": 2, "lr_scheduler_type": "constant"}
     whole = gw.train("grpo", max_steps=2, output_dir=tmp_path / "whole", **run)
     for steps in (1, 2):
@@ -167,6 +199,13 @@ def test_a_resumed_run_faces_the_same_tasks_and_none_is_held_out(run, tmp_path):
     assert len(set(seen)) == 3 + 4
     assert parts.metrics[-1]["reward"] == pytest.approx(whole.metrics[-1]["reward"])
     assert whole.metrics[-1]["grad_norm"] > 0
+
+
+@real
+def test_tasks_that_cannot_be_told_apart_are_reported_as_overlapping(run, capsys):
+    run["openenv"] |= {"size": 2, "eval_size": 5, "reset": {"doors": 5}}
+    assert gw.evaluate(**run)["eval_tasks/overlap_ratio"] == pytest.approx(2 / 5)
+    assert "2 of the 5 test tasks" in capsys.readouterr().err
 
 
 def servers():
@@ -200,6 +239,8 @@ def test_an_app_that_does_not_exist_is_an_error(app, message):
 @real
 def test_it_explores_in_another_process(run, tmp_path):
     options = {"mode": "async", "max_steps": 2, "batch_size": 2, "eval_split": "test"}
+    run["openenv"]["reset"] = {"doors": 1}
     last = gw.train("grpo", output_dir=tmp_path / "out", **options, **run).metrics[-1]
     assert (last["step"], last["eval_groups/count"]) == (2, 3)
     assert last["rewards/openenv/mean"] < 0
+    assert last["eval_tasks/overlap_ratio"] == 1

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 from zlib import crc32
 
@@ -11,37 +11,45 @@ import attrs
 import graftwork as gw
 from graftwork_openenv._options import Options
 from graftwork_openenv._server import Json, Server, ServerError, Session, check_installed, started
+from graftwork_openenv._splits import OVER_AT_RESET, UNSEEDED, Probe, is_held_out, split_rows
 from graftwork_openenv._text import Actions, observation_text, takes_tool_calls
 
 __all__: list[str] = []
 
 Message = dict[str, Any]
+_MAX_DRAWS = 50
 
 
 @gw.hookimpl
-def graftwork_dataset(options: Options, settings: gw.Settings, encoder: gw.Encoder) -> object:
+def graftwork_dataset(
+    options: Options, settings: gw.Settings, encoder: gw.Encoder, notify: gw.Notify
+) -> object:
     """The prompts are placeholders: the real ones come with each reset."""
     import datasets
 
-    if settings.eval_dataset is not None:
+    if settings.eval_dataset is not None or settings.eval_fraction:
         raise gw.OptionError(
-            "openenv makes its own tasks.\nRemove eval_dataset, and give --eval_split test."
+            "openenv makes and splits its own tasks.\n"
+            "Remove eval_dataset or eval_fraction, and give --eval_split test."
         )
     if settings.chat is False or not encoder.tokenizer.chat_template:
         raise gw.OptionError(
             "openenv needs a chat template.\n"
             "Leave chat unset. If the model has no template, give chat_template_path."
         )
-    if options.url:  # so that a wrong name is refused before the model loads
-        Server(options.url, options, print)
-    else:
-        check_installed(str(options.app))
-    first = 10**6 + crc32(str(settings.seed).encode()) // 4  # above those of test, below 2**31
-    seeds = {"train": range(first, first + options.size), "test": range(options.eval_size)}
-    splits = {}
-    for name, own in seeds.items():
-        prompts = [[{"role": "user", "content": f"Seed {seed}"}] for seed in own]
-        splits[name] = datasets.Dataset.from_dict({"prompt": prompts, "seed": list(own)})
+    if options.app:
+        check_installed(options.app)
+    default = "test" if settings.only_evaluates else "train"
+    needs_test = "test" in (settings.dataset_split or default, settings.eval_split)
+    with nullcontext(options.url) if options.url else started(str(options.app)) as url:
+        Server(url, options, notify)  # so that a wrong address is refused before the model loads
+        columns = split_rows(Probe(url, options, notify), settings.seed, needs_test=needs_test)
+    splits = {
+        name: datasets.Dataset.from_list(
+            [{"prompt": [_user(f"Seed {row['seed']}")], **row} for row in rows]
+        )
+        for name, rows in columns.items()
+    }
     found = datasets.DatasetDict(splits)
     return found["test"] if settings.only_evaluates and not settings.dataset_split else found
 
@@ -50,10 +58,10 @@ def graftwork_dataset(options: Options, settings: gw.Settings, encoder: gw.Encod
 def graftwork_setup(
     options: Options, settings: gw.Settings, notify: gw.Notify, resources: gw.Resources
 ) -> None:
-    if settings.explores or settings.eval_split or settings.eval_fraction:
+    if settings.explores or settings.eval_split:
         stack = resources["stack"] = ExitStack()
         url = options.url or stack.enter_context(started(str(options.app)))
-        resources["server"], resources["trained_on"] = Server(url, options, notify), set()
+        resources["server"] = Server(url, options, notify)
 
 
 @gw.hookimpl
@@ -70,31 +78,32 @@ async def graftwork_rollout(
     options: Options,
     settings: gw.Settings,
     encoder: gw.Encoder,
-    notify: gw.Notify,
     resources: gw.Resources,
 ) -> list[gw.Rollout]:
     server: Server = resources["server"]
-    openings: set[str] = set()
+    columns = task.row.columns
+    openings: dict[int, str] = {}
 
     async def play(number: int) -> gw.Rollout:
-        reset = {**options.reset, "seed": task.row.columns["seed"]}
-        async with server.session(reset) as (session, first):
-            if first.get("done"):
-                raise gw.DropRow("the episode was over as soon as it was reset")
-            opening = observation_text(first["observation"], options)
-            openings.add(opening)
-            if len(openings) > 1:
-                raise gw.DropRow(
-                    "reset gave different observations for the same seed, so the episodes cannot "
-                    "be compared. Make reset use its seed, or hide the fields that vary with "
-                    "openenv.observation_fields"
-                )
-            actions = Actions.of_schema(server.action_schema)
-            if takes_tool_calls(server.action_schema):
-                listed = await session.ask("step", {"type": "list_tools"})
-                actions = Actions.of_tools(listed["observation"].get("tools", []))
-            episode = _Episode(session, actions, policy.branch(number), encoder, options, step)
-            return await episode.play(opening)
+        seed = columns["seed"]
+        for _ in range(_MAX_DRAWS):
+            async with server.session({**options.reset, "seed": seed}) as (session, first):
+                if first.get("done"):
+                    raise gw.DropRow(OVER_AT_RESET)
+                opening = observation_text(first["observation"], options)
+                if openings.setdefault(seed, opening) != opening:
+                    raise gw.DropRow(UNSEEDED)
+                if columns.get("skips_held_out") and is_held_out(opening):
+                    # A fixed stride could stay on one task of a server that takes seed % count.
+                    seed = crc32(f"{columns['seed']} {seed}".encode()) // 2
+                    continue
+                actions = Actions.of_schema(server.action_schema)
+                if takes_tool_calls(server.action_schema):
+                    listed = await session.ask("step", {"type": "list_tools"})
+                    actions = Actions.of_tools(listed["observation"].get("tools", []))
+                episode = _Episode(session, actions, policy.branch(number), encoder, options, step)
+                return await episode.play(opening, seed)
+        raise gw.DropRow(f"{_MAX_DRAWS} seeds in a row gave held-out tasks")
 
     episodes = [asyncio.ensure_future(play(n)) for n in range(settings.num_generations)]
     try:
@@ -103,14 +112,8 @@ async def graftwork_rollout(
         for episode in episodes:
             episode.cancel()
         await asyncio.gather(*episodes, return_exceptions=True)
-    trained_on, opening = resources["trained_on"], hash(openings.pop())
-    if not step.evaluating:
-        trained_on.add(opening)
-    elif opening in trained_on:
-        notify(
-            "A held-out task has the same first observation as a training task. Unless the tasks "
-            "differ in hidden state, the evaluation is measuring tasks that were trained on."
-        )
+    if step.evaluating and "overlaps" in columns:
+        step.log("tasks/overlap_ratio", columns["overlaps"])
     return _with_invalid_rewards(rollouts, options.invalid_action_reward)
 
 
@@ -136,7 +139,7 @@ class _Episode:
     options: Options
     step: gw.Step
 
-    async def play(self, opening: str) -> gw.Rollout:
+    async def play(self, opening: str, seed: int) -> gw.Rollout:
         encoder, options, limit = self.encoder, self.options, self.encoder.max_length or math.inf
         parts = options.instructions, opening, self.actions.instruction
         prompt = [_user("\n\n".join(filter(None, parts)))]
@@ -165,7 +168,7 @@ class _Episode:
         self.step.log("turns/mean", len(turns))
         self.step.log("episodes/done_ratio", done)
         by_turn: dict[str, Any] = {"openenv": rewards}
-        return gw.Rollout(turns, messages, rewards=by_turn, info={"prompt": prompt})
+        return gw.Rollout(turns, messages, rewards=by_turn, info={"prompt": prompt, "seed": seed})
 
     async def _act(self, reply: str) -> tuple[str, float | None, bool]:
         """An invalid action is the model's fault: it is told so, and the episode goes on."""

@@ -1,7 +1,7 @@
 """The options, which a run spells `openenv.OPTION`."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 from attrs.validators import ge, gt, le
@@ -22,7 +22,10 @@ class Options:
     size: int = attrs.field(default=5000, validator=[ge(1), le(10**6)])
     """The number of tasks in the `train` split. Their seeds depend on the run's `seed`."""
     eval_size: int = attrs.field(default=200, validator=[ge(1), le(10**6)])
-    """The number of tasks in the `test` split. Their seeds are 0, 1, 2 and so on."""
+    """The number of tasks in the `test` split. They are the same for every `seed`."""
+    hold_out: Literal["observation", "seed"] = "observation"
+    """`observation` keeps one first observation in ten out of training. `seed` only gives `test`
+    other seeds, for games whose tasks start alike and differ in hidden state."""
     max_turns: int = attrs.field(default=10, validator=ge(1))
     """The maximum number of actions in an episode."""
     invalid_action_reward: float | None = None

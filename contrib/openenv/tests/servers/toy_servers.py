@@ -35,8 +35,8 @@ class Door(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
     state = State()
 
-    def reset(self, seed=None, is_seeded=True):
-        number = seed if is_seeded else random.random()
+    def reset(self, seed=None, is_seeded=True, doors=2**31):
+        number = seed % doors if is_seeded else random.random()
         return Heard(text=f"Door {number}", metadata={"password": "open"})
 
     def step(self, action):
