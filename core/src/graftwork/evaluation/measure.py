@@ -18,6 +18,8 @@ from graftwork.model.heads import LANGUAGE
 from graftwork.model.loading import is_name
 from graftwork.model.run_models import Models
 from graftwork.online.weight_sync import SharedWeights
+from graftwork.run_folder.checkpoints import verify_state
+from graftwork.run_folder.manifest import verify_model
 from graftwork.run_folder.weights import stored_names
 from graftwork.training import setup
 from graftwork.training.preparation import Prepared
@@ -43,13 +45,15 @@ def measure(
     with ExitStack() as stack:
         for parameter in () if is_name(model) else model.parameters():  # loading may freeze them
             stack.callback(parameter.requires_grad_, parameter.requires_grad)
+        if model != run.settings.model:  # which `prepare` has verified
+            verify_model(model, run.processes)
         models, loaded = _load(run, model, stored)
         check_base(models, fingerprint)
         checkpoint = stored and stored.checkpoint_of(Path(model).expanduser())
         changed, states = _as_in_the_run(run, Path(model), stored) if stored else ([], {})
         restored = {name: stored_names(checkpoint, name) for name in changed if checkpoint}
         learner = setup.build_frozen_learner(run, models, loaded, restored)
-        if checkpoint:
+        if checkpoint and restored:
             learner.load(checkpoint, restored)
         has_loss = bool(run.held_out) and run.recipe.has_loss and states is not None
         weights = SharedWeights(learner)
@@ -108,7 +112,9 @@ def _as_in_the_run(
     changed = [name for name, spec in declared.items() if spec.trained and name != "policy"]
     if stored.record["options"]["sync_ref_model"] and "ref_model" not in run.recipe.given:
         changed.append("reference")
-    checkpoint, states = stored.checkpoint_of(model), stored.plugin_states(model, run.device)
+    if checkpoint := stored.checkpoint_of(model):
+        verify_state(checkpoint, run.processes, other_models=bool(changed))
+    states = stored.plugin_states(model, run.device)
     if changed and checkpoint is None:
         run.notify(
             f"The loss is left out: only a checkpoint keeps the run's {changed[0]} model. "

@@ -20,10 +20,10 @@ from graftwork.model.adaptation import Adaptation
 from graftwork.model.loading import Loader, is_name
 from graftwork.model.run_models import Models
 from graftwork.run_folder import codec
-from graftwork.run_folder.checkpoints import checkpoints_in, manifest, read_state
+from graftwork.run_folder.checkpoints import checkpoints_in, damage_remedy, read_state
 from graftwork.run_folder.files import read_stamped
 from graftwork.run_folder.folder import LOSS_STATE, read_metrics
-from graftwork.run_folder.manifest import MANIFEST
+from graftwork.run_folder.manifest import MANIFEST, check_sizes
 from graftwork.training.validation import Best
 
 _OF_THE_LOSS = (
@@ -69,7 +69,7 @@ class StoredRun:
         found = checkpoints_in(self.path)
         for step, path in list(found.items()):
             try:
-                manifest(path)
+                check_sizes(path, damage_remedy(path))  # `measure` verifies what it loads
             except DamagedError:
                 if path.exists():
                     raise

@@ -27,10 +27,14 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
     return numbered(folder, "checkpoint")
 
 
-def manifest(path: Path) -> dict[str, Any]:
-    """What a checkpoint says of itself, once all its files are seen to be as they were written."""
-    verify(path, f"Restore it from a copy, or continue without that checkpoint: {_set_aside(path)}")
-    return read_manifest(path)
+def damage_remedy(path: Path) -> str:
+    return f"Restore it from a copy, or continue without that checkpoint: {_set_aside(path)}"
+
+
+def verify_state(path: Path, processes: Processes, *, other_models: bool) -> None:
+    """What `read_state` reads. The `other_models` than the policy share the optimiser's files."""
+    prefixes = ("state.", "training") if other_models else ("state.",)
+    verify(path, damage_remedy(path), processes, lambda name: name.startswith(prefixes))
 
 
 def last_checkpoint(folder: Path, processes: Processes = _ALONE) -> Path | None:

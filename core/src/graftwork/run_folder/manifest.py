@@ -56,6 +56,20 @@ def read_manifest(folder: Path, remedy: str = "") -> dict[str, Any]:
     return content
 
 
+def check_sizes(
+    folder: Path, remedy: str, wanted: Callable[[str], bool] = lambda name: True
+) -> dict[str, Any]:
+    """The manifest, once the `wanted` files are seen to have their sizes. This is quick."""
+    content = read_manifest(folder, remedy)
+    for name in filter(wanted, content["files"]):
+        path = folder / name
+        if not path.is_file() or path.stat().st_size != content["files"][name]:
+            raise DamagedError(f"{path} is missing or has the wrong size.\n{remedy}")
+        if "crc32" not in content and not _parses(path):
+            raise DamagedError(f"{path} is damaged: it cannot be parsed.\n{remedy}")
+    return content
+
+
 def verify(
     folder: Path,
     remedy: str,
@@ -63,18 +77,7 @@ def verify(
     wanted: Callable[[str], bool] = lambda name: True,
 ) -> None:
     """Reads all of the `wanted` files, and raises `DamagedError` if one has changed."""
-
-    def check_sizes() -> dict[str, Any]:
-        content = read_manifest(folder, remedy)
-        for name in filter(wanted, content["files"]):
-            path = folder / name
-            if not path.is_file() or path.stat().st_size != content["files"][name]:
-                raise DamagedError(f"{path} is missing or has the wrong size.\n{remedy}")
-            if "crc32" not in content and not _parses(path):
-                raise DamagedError(f"{path} is damaged: it cannot be parsed.\n{remedy}")
-        return content
-
-    expected = processes.on_main(check_sizes).get("crc32", {})
+    expected = processes.on_main(lambda: check_sizes(folder, remedy, wanted)).get("crc32", {})
     for name, value in _checksums(folder, filter(wanted, expected), processes).items():
         if value != expected[name]:
             raise DamagedError(
