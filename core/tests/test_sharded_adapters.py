@@ -21,7 +21,11 @@ ONLINE = {"reward_funcs": varied, "num_generations": 3, "max_completion_length":
 CASES = {
     "experts": ("dpo", "gpt_oss", LORA),
     "experts, recomputed": ("sft", "gpt_oss", {**LORA, "gradient_checkpointing": True}),
-    "experts, sampling": ("grpo", "gpt_oss", {**LORA, **ONLINE}),
+    "experts, sampling": (
+        "grpo",
+        "gpt_oss",
+        {**LORA, **ONLINE, "lora_target_modules": "all-linear"},
+    ),
     "tied rows and a tower": ("dpo", "gemma4", LORA),
     "all but the tower": ("sft", "qwen3_5", {}),
 }

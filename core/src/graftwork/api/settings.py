@@ -304,7 +304,8 @@ class AdapterOptions:
     """Dropout on the adapter's input. Turned off in runs that sample or compare two models."""
     lora_target_modules: tuple[str, ...] = ()
     """Names of the layers to adapt. The default, `all-linear`, is every linear layer of the
-    language model, including experts but not the output head."""
+    language model, including experts but not the output head. An online run adapts fused experts
+    only if this is set."""
     lora_modules_to_save: tuple[str, ...] = ()
     """Layers to train in full beside the adapter, such as `lm_head`."""
     use_dora: bool = False

@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,8 @@ class Adaptation:
     merge: bool = False
     """Whether the model's own adapter is merged before training."""
     four_bits: Mapping[str, Any] | None = None
+    samples_to_train: bool = False
+    """If so, the default targets leave fused experts out."""
     defaults_version: int = 2
     """Under 1, PEFT chooses the layers, only added tokens get trained rows, and a multimodal
     checkpoint loads as `AutoModelForCausalLM` has it."""
@@ -99,7 +103,19 @@ def plan_adaptation(recipe: Recipe, loader: Loader) -> Adaptation:
                 "continues with that.\nRemove the option, or merge the adapter with `graftwork "
                 "export` and start from that."
             )
-    return Adaptation(config=config, four_bits=four_bits, defaults_version=version)
+    samples = recipe.algorithm.online and not _began_with_experts(recipe)
+    return Adaptation(
+        config=config, four_bits=four_bits, samples_to_train=samples, defaults_version=version
+    )
+
+
+def _began_with_experts(recipe: Recipe) -> bool:
+    """Whether the run is resumed, and its adapter covers fused experts."""
+    if recipe.beginning.options and (folder := recipe.settings.output_dir):
+        for path in Path(folder).expanduser().glob("checkpoint-*/adapter_config.json"):
+            with suppress(OSError, ValueError):
+                return bool(json.loads(path.read_bytes()).get("target_parameters"))
+    return False
 
 
 def _check_supported(config: Any) -> None:
@@ -184,7 +200,9 @@ def adapter_config(
     is_default = settings.peft_config is None and not settings.lora_target_modules
     if is_default or getattr(config, "target_modules", None) == ALL_LINEAR:
         targets.target_linear_layers(model, config, towers_too=settings.train_towers)
-        if reason := _why_not_experts(model, config, is_default and settings.sampler is not None):
+        is_served = is_default and settings.sampler is not None
+        is_sampled = is_default and adaptation.samples_to_train
+        if reason := _why_not_experts(model, config, is_served, is_sampled):
             notify(f"The adapter leaves the experts out, because {reason}.")
         elif targets.fused_experts(model) and not config.target_parameters:
             targets.target_experts(model, config)
@@ -195,7 +213,7 @@ def adapter_config(
     return config
 
 
-def _why_not_experts(model: Any, config: Any, is_served: bool) -> str | None:
+def _why_not_experts(model: Any, config: Any, is_served: bool, is_sampled: bool) -> str | None:
     if targets.has_quantised_experts(model):
         return "PEFT cannot adapt them while they are quantised"
     if not targets.fused_experts(model):
@@ -205,6 +223,11 @@ def _why_not_experts(model: Any, config: Any, is_served: bool) -> str | None:
     if is_served:
         return (
             "inference servers do not read PEFT's layout for them. If your sampler does, set "
+            "lora_target_modules to all-linear"
+        )
+    if is_sampled:
+        return (
+            "PEFT would rebuild all of them for each sampled token. To adapt them anyway, set "
             "lora_target_modules to all-linear"
         )
     return None

@@ -14,7 +14,7 @@ import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from graftwork.model.savings import recomputed
 
@@ -140,6 +140,24 @@ def _attend(
 
 AttentionInterface.register("graftwork", _attend)
 AttentionMaskInterface.register("graftwork", _make_route)
+
+
+def is_16_bit_kernel(implementation: object) -> bool:
+    """Whether an `attn_implementation` names FlashAttention or a kernel on the Hub."""
+    return "flash" in str(implementation) or "/" in str(implementation)
+
+
+def use_torch_attention(model: torch.nn.Module) -> None:
+    """In place of a 16-bit kernel, since the probe runs in fp32. Trees have their own kernel."""
+    parts: list[Any] = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    names = [part.config._attn_implementation for part in parts]
+    if not any(map(is_16_bit_kernel, names)):
+        return
+    # Every part, outermost first, because a config passes its value on to those inside it.
+    for part, name in zip(parts, names, strict=True):
+        if is_16_bit_kernel(name) and part._can_set_attn_implementation():
+            name = "sdpa" if part._supports_sdpa else "eager"
+        part.config._attn_implementation = name
 
 
 @contextmanager

@@ -41,6 +41,8 @@ class Casts:
         It serves either the language model or the towers."""
         self.whole_layers, self._of_towers = whole_layers, of_towers
         self._device: torch.device = model.device
+        self.ready: dict[Tensor, Tensor] = {}
+        """Casts that were made beforehand, by weight."""
         towers = multimodal.towers(unwrapped(model)).values()
         in_towers = {module for tower in towers for module in tower.modules()}
         modules = [module for module in model.modules() if (module in in_towers) == of_towers]
@@ -96,7 +98,7 @@ class Casts:
             for owner, name, dtype in list(self._casts(scope)):
                 slots: Any = owner._parameters
                 stored.append((slots, name, weight := slots[name]))
-                cast = weight.to(dtype)
+                cast = self.ready.get(weight, weight).to(dtype)
                 slots[name] = cast if cast.requires_grad else nn.Parameter(cast, False)
             yield
         finally:

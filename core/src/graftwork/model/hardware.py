@@ -72,10 +72,10 @@ def product_dtype(device: torch.device) -> torch.dtype:
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """For comparisons that need all of fp32. torch has two switches, which must not be mixed."""
-    with ExitStack() as stack:
-        try:
+def in_full_fp32() -> Iterator[None]:
+    """Without TF32 or a caller's autocast, for comparisons."""
+    with autocast(choose_device(), "fp32"), ExitStack() as stack:
+        try:  # torch has two switches for TF32, which must not be mixed
             before = torch.get_float32_matmul_precision()
         except RuntimeError:  # the newer one has been used
             for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]

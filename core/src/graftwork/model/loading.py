@@ -17,6 +17,7 @@ from transformers.utils.hub import cached_file
 
 from graftwork.api.errors import ModelError
 from graftwork.model.adapters import ORIGIN, Origin
+from graftwork.model.attention import is_16_bit_kernel
 from graftwork.model.chat_defaults import restore_template
 from graftwork.model.copies import digest
 from graftwork.model.heads import LANGUAGE, Head, head_named, head_of
@@ -68,6 +69,8 @@ class Loader:
 
     def __init__(self, kwargs: Mapping[str, Any], trust_remote_code: bool) -> None:
         self.kwargs = {**kwargs, "trust_remote_code": trust_remote_code}
+        if is_16_bit_kernel(kwargs.get("attn_implementation")):
+            del self.kwargs["attn_implementation"]  # `Network` would replace it
         names = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
         self.access = {name: value for name, value in kwargs.items() if name in names}
         """The arguments that say where a model's files are, which its tokenizer needs too."""

@@ -62,7 +62,9 @@ class Embedder:
 
     def _features_of(self, host: Host, media: Media) -> Tensor:
         if not self.is_fixed:  # recomputed, so that one image's activations are held at a time
-            return recomputed(lambda: self._encode(host, media))
+            # torch restores autocast for the device of its tensor arguments, or else for CUDA.
+            on_device = torch.empty(0, device=host.device)
+            return recomputed(lambda _: self._encode(host, media), on_device)
         dtype = product_dtype(host.device)
         if (key := (media.digest, media.size, dtype)) not in self._features:
             with torch.no_grad():

@@ -17,7 +17,7 @@ from graftwork.api.batch import put
 from graftwork.api.errors import ModelError
 from graftwork.api.media import MediaToken
 from graftwork.model.adapters import expert_adapters, needs_own_forward, unwrapped
-from graftwork.model.attention import Layout, routed
+from graftwork.model.attention import Layout, routed, use_torch_attention
 from graftwork.model.casts import Casts, decoder_layers
 from graftwork.model.copies import Forwards, forwarded, replaced
 from graftwork.model.cpu_linear import CpuLinear
@@ -82,6 +82,7 @@ class Network(nn.Module):
         """Under FSDP, where all ranks must make equally many calls: the maximum over ranks."""
         self.cpu_linear: CpuLinear | None = None
         """None during the probe, which needs torch's own rounding, and while decoding."""
+        use_torch_attention(model)
         if getattr(self.config, "attn_logit_softcapping", None):
             # Older releases of transformers default to SDPA, which silently leaves the cap out.
             self.config._attn_implementation = "eager"

@@ -13,7 +13,7 @@ from graftwork.api.scores import Reading
 from graftwork.model.adapters import needs_own_forward, unwrapped
 from graftwork.model.casts import is_narrow
 from graftwork.model.cpu_linear import CpuLinear
-from graftwork.model.hardware import is_out_of_memory, without_tf32
+from graftwork.model.hardware import in_full_fp32, is_out_of_memory
 from graftwork.model.media import Embedder, TwoWay
 from graftwork.model.network import Network
 from graftwork.model.prefixes import Keeping, Prefix
@@ -24,7 +24,7 @@ from graftwork.model.tree import build_tree
 PROBE_PATHS: list[tuple[int, ...]] = [(1, 2, 3, 4, 5, 6), (1, 2, 7, 6, 5), (7, 3, 1)]
 
 
-@without_tf32()
+@in_full_fp32()
 def prepare(model: Any, *, classifier: bool = False) -> Network:
     """Wrap a model, having checked our ways of running it against its own forward pass."""
     name = type(model).__name__
@@ -54,7 +54,7 @@ def prepare(model: Any, *, classifier: bool = False) -> Network:
     return network
 
 
-@without_tf32()
+@in_full_fp32()
 @torch.no_grad()
 def add_embedder(network: Network, processor: Processor, *, is_fixed: bool) -> None:
     """Find the way of running a row with an image that gives the model's own hidden states."""

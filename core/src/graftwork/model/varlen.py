@@ -15,6 +15,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from graftwork.api.batch import put
 from graftwork.model.attention import Kernel, additive_mask
+from graftwork.model.hardware import is_out_of_memory
 from graftwork.model.savings import recomputed
 from graftwork.model.tree import Branch, build_tree
 
@@ -55,6 +56,8 @@ def failure(device: torch.device, check: Check, size: int) -> str | None:
             for window in (None, 3):
                 check(device, Kernel(1.6 * size**-0.5, window, None, None), size)
     except Exception as error:  # a build that lacks the kernel, or has other semantics
+        if is_out_of_memory(error):  # which passes, and so must not be cached
+            raise
         first_line = str(error).strip().partition("\n")[0]
         return f"torch's varlen_attn fails its check ({first_line})"
     return None

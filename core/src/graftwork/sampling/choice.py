@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from graftwork.api.errors import ModelError
-from graftwork.model.adapters import needs_own_forward
-from graftwork.model.hardware import is_out_of_memory, without_tf32
+from graftwork.model.adapters import expert_adapters, needs_own_forward
+from graftwork.model.hardware import in_full_fp32, is_out_of_memory
 from graftwork.model.network import Network
 from graftwork.model.probe import PROBE_PATHS, agree
 from graftwork.sampling.decoding import Decoder, HybridDecoder, TreeDecoder, has_fixed_states
@@ -21,6 +21,11 @@ MakeDecoder = Callable[..., Decoder]
 
 
 def choose_decoder(network: Network) -> MakeDecoder:
+    if expert_adapters(network.model):
+        network.notify(
+            "Sampling is slow, since PEFT rebuilds all the adapted experts for each token. If the "
+            "model is an adapter, merge it with `graftwork export` and start from that."
+        )
     if network.decodes_as_tree:
         return TreeDecoder
     name = type(network.model).__name__
@@ -49,7 +54,7 @@ def _one_row(network: Network, sampling: Sampling, **_: Any) -> Decoder:
     return PlainDecoder(network, sampling, max_rows=1, pads=False)
 
 
-@without_tf32()
+@in_full_fp32()
 @torch.no_grad()
 def _is_exact(network: Network, make: MakeDecoder) -> bool:
     first, second, third = PROBE_PATHS

@@ -17,7 +17,7 @@ from graftwork.model.network import Network
 from graftwork.model.packing import pack
 from graftwork.model.tree import Path, build_tree
 from graftwork.sampling.draws import Request, Sampling
-from graftwork.sampling.fast_paths import CudaGraphs, can_record_graphs, frozen_layers
+from graftwork.sampling.fast_paths import CudaGraphs, can_record_graphs, cast_experts, frozen_layers
 from graftwork.sampling.kv_cache import DecodeLayout, KvCache, PrefillLayout, cache_itemsize
 from graftwork.sampling.pages import Admission, Pages
 
@@ -47,6 +47,7 @@ class TreeDecoder:
         self.pages = Pages(self._cache.page, max_rows)
         self.rows = self.pages.rows
         self._layers: Any = None
+        self._experts: dict[Tensor, Tensor] = {}
         self._graphs = CudaGraphs(network.notify) if can_record_graphs(network.device) else None
 
     def step(self, waiting: deque[Request]) -> list[Request]:
@@ -66,6 +67,7 @@ class TreeDecoder:
         if self._layers is None:
             rows = min(waiting, self.pages.max_rows)
             self._layers = frozen_layers(self._network, self._precision, rows)
+            self._experts = cast_experts(self._network, self._precision)
 
     def limit_pages(self, share: float) -> None:
         """Let the cache grow by this share of the memory that there is for caches now."""
@@ -78,7 +80,8 @@ class TreeDecoder:
         """[rows, vocabulary] For each row's next token. The last rows have just been `admitted`."""
         network, pages = self._network, self.pages
         begun = self.rows[: len(self.rows) - len(admitted)]
-        with forwarded(self._layers), replaced(vars(network), "cpu_linear", None):
+        experts = replaced(vars(network.casts), "ready", self._experts)
+        with forwarded(self._layers), experts, replaced(vars(network), "cpu_linear", None):
             hidden = [self._decode(begun)] if begun else []
             if admitted:
                 if pages.count > self._cache.pages and self._graphs:

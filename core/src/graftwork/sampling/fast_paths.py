@@ -1,5 +1,6 @@
 """Device-specific speed-ups for decoding: packed weights, CPU attention and CUDA graphs."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,9 +21,11 @@ from graftwork.model.cpu_linear import (
 )
 from graftwork.model.hardware import DTYPES
 from graftwork.model.linear import linear
+from graftwork.model.targets import is_experts
 
 MAX_PACKED = 2**30
 """Packing makes a second copy, so it is done for at most this many weights."""
+_SYNC_WARNING = "called a synchronizing CUDA operation"
 
 
 def frozen_layers(model: nn.Module, precision: str, rows: int) -> Forwards:
@@ -39,6 +42,16 @@ def frozen_layers(model: nn.Module, precision: str, rows: int) -> Forwards:
             product = onednn_linear if packs else F.linear
             forwards[layer] = partial(_frozen_forward, layer, product, weight, bias)
     return forwards
+
+
+def cast_experts(model: nn.Module, precision: str) -> dict[Tensor, Tensor]:
+    """The casts of fused experts that are in fp32, as trained ones are."""
+    return {
+        weight: weight.detach().to(DTYPES[precision])
+        for experts in filter(is_experts, model.modules())
+        for weight in experts.parameters(recurse=False)
+        if weight.dim() == 3 and weight.dtype == torch.float32 != DTYPES[precision]
+    }
 
 
 def _frozen_forward(
@@ -101,13 +114,26 @@ def can_record_graphs(device: torch.device) -> bool:
 
 @contextmanager
 def _without_syncs() -> Iterator[None]:
+    """Raises where this thread waits for the GPU. torch's own "error" mode would raise in every
+    thread, and a reward model may be running in one."""
+    thread, show = threading.get_ident(), warnings.showwarning
+
+    def raise_or_show(message: Any, *args: Any, **kwargs: Any) -> None:
+        if _SYNC_WARNING not in str(message):
+            show(message, *args, **kwargs)
+        elif threading.get_ident() == thread:
+            raise RuntimeError(_SYNC_WARNING)
+
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        warnings.filterwarnings("always", _SYNC_WARNING)
+        warnings.showwarning = raise_or_show
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
 
 
 @cache
