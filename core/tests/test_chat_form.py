@@ -7,6 +7,7 @@ import pytest
 import resuming
 import templates
 import tiny
+import transformers
 from looking import chat, marked
 
 import graftwork as gw
@@ -234,6 +235,37 @@ def test_a_run_from_a_run_keeps_its_system_prompt_and_template_arguments(
     assert first_text("sft", ROW, model=second) == system + rest
     assert first_text("sft", ROW, model=second, system_prompt=None) == rest
     assert first_text("sft", ROW, model=second, chat=False) == "q{a</s>}"
+
+
+class Shouting:
+    def template_prelude(self, options, encoder, notify):
+        first = "{'role': 'user', 'content': messages[0].content + '!'}"
+        return "{%- set messages = [" + first + "] + messages[1:] %}"
+
+    @gw.hookimpl
+    def graftwork_teardown(self):
+        pass
+
+
+def test_a_plugins_prelude_runs_once_in_later_runs_and_in_an_export(train, tmp_path):
+    asked = ASKED.replace("q", "q!")
+    run = train("sft", [ROW], plugins=[Shouting()])
+    export = gw.export(run.output_dir, tmp_path / "export")
+    for model in (run.output_dir, export):
+        for plugins in ([], [Shouting()]):
+            assert first_text("sft", ROW, model=model, plugins=plugins) == asked + "{a<|end|>}"
+        encoder = gw.Encoder(transformers.AutoTokenizer.from_pretrained(model))
+        assert encoder.render(chat("q"), add_generation_prompt=True) == asked
+    assert run.tokenizer.chat_template == tiny.CHATML
+    served = encoder.tokenizer.apply_chat_template(chat("q"), tokenize=False)
+    assert served == "<|start|>user\nq!<|end|>\n"
+
+
+def test_a_prelude_leaves_the_tasks_of_a_released_run_as_they_were():
+    prelude = Shouting().template_prelude(None, None, None)
+    encoder = gw.Encoder(tiny.tokenizer(), template_prelude=prelude, defaults_version=1)
+    (sequence,) = encoder.prompt(gw.Row({"prompt": chat("q")})).sequences
+    assert encoder.tokenizer.decode(sequence.ids) == ASKED
 
 
 def test_a_run_from_a_plain_run_stays_plain(train):

@@ -1,14 +1,15 @@
 """A served model can be given the context that it was trained on."""
 
-import re
-from pathlib import Path
-
 import pytest
+import templates
 import tiny
 import transformers
 from transformers.utils import get_json_schema
 
 import graftwork as gw
+from graftwork.sampling.samplers import ModelSampler
+
+pytestmark = pytest.mark.needs("grpo", "sft")
 
 CALL = '<tool_call>{"name": "echo", "arguments": {"text": "hi"}}</tool_call>'
 USER = {"role": "user", "content": "Go"}
@@ -29,27 +30,78 @@ def echo(text: str) -> str:
     return text
 
 
+def calling(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "echo", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "hi"}
+    return [USER, {"role": "assistant", "content": None, "tool_calls": [call] * 2}, result, result]
+
+
+def served(folder, messages, **arguments):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    found = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **arguments)
+    return tuple(found["input_ids"])
+
+
+@pytest.fixture
+def agent(train, monkeypatch):
+    """Trains a model that calls twice and then stops. Gives the run, and its last context."""
+    tokenizer, contexts = tiny.tokenizer(), []
+
+    async def sample(self, context, max_tokens, seed, overrides):
+        contexts.append(context)
+        ids = (*tokenizer.encode("a" if CALL in tokenizer.decode(context) else CALL * 2), tiny.END)
+        fields = {"logprobs": [0] * len(ids), "policy_version": 0, "finish_reason": "stop"}
+        return gw.Turn(context_ids=context, sampled_ids=ids, **fields)
+
+    def agent(tool_format="auto", **options):
+        options |= {"rollout": "agents", "agents": {"tools": [echo], "tool_format": tool_format}}
+        options |= {"reward_funcs": lambda prompts: [0, 1], "num_generations": 2}
+        options.setdefault("model", tiny.model(max_position_embeddings=2048))
+        return train("grpo", [{"prompt": [USER]}], **options), contexts[-1]
+
+    monkeypatch.setattr(ModelSampler, "sample", sample)
+    return agent
+
+
 @pytest.mark.parametrize(
-    ("template", "tool_format"), [(tiny.CHATML, "auto"), (WITH_TOOLS, "hermes")], ids=["no", "own"]
+    ("template", "options"),
+    [
+        (tiny.CHATML, {"system_prompt": "S"}),
+        (templates.GEMMA, {}),
+        ({"default": WITH_TOOLS, "tool_use": templates.TOOLS}, {"tool_format": "hermes"}),
+    ],
+    ids=["no tools", "no system role", "tools of its own"],
 )
-def test_the_readmes_messages_give_the_context_of_training(play, template, tool_format):
-    page = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
-    readme = {}
-    exec(re.search(r"## Serving.*?```python\n(.*?)```", page, re.DOTALL)[1], readme)
-    messages = [
-        {"role": "system", "content": readme["instructions"]([get_json_schema(echo)])},
-        USER,
-        {"role": "assistant", "content": CALL * 2},
-        readme["results"](["hi", "hi"]),
-    ]
-    tokenizer = tiny.tokenizer(template)
-    served = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    played = play([CALL * 2, "Done"], tools=[echo], tokenizer=tokenizer, tool_format=tool_format)
-    assert played.text == served
-    assert "The saved chat template will not do that" in played.notes
+def test_an_export_writes_tools_as_training_did(agent, tmp_path, template, options):
+    run, context = agent(tokenizer=tiny.tokenizer(template), **options)
+    export = gw.export(run.output_dir, tmp_path / "export")
+    for arguments in ({"text": "hi"}, '{"text": "hi"}'):
+        assert served(export, calling(arguments), tools=[echo]) == context
+    chat = [USER, {"role": "assistant", "content": "a"}, USER]
+    system = [{"role": "system", "content": "S"}] if "system_prompt" in options else []
+    before = tiny.tokenizer(template).apply_chat_template(system + chat, add_generation_prompt=True)
+    assert served(export, chat) == tuple(before["input_ids"])
 
 
-@pytest.mark.needs("grpo")
+def test_later_runs_keep_the_format_until_the_template_is_replaced(agent, train, tmp_path):
+    first, context = agent("hermes", tokenizer=tiny.tokenizer(WITH_TOOLS))
+    second = train("sft", [{"text": "cat"}], model=gw.export(first.output_dir, tmp_path / "a"))
+    third, again = agent(model=second)
+    assert again == context
+    export = gw.export(third.output_dir, tmp_path / "b")
+    assert served(export, calling({"text": "hi"}), tools=[echo]) == context
+
+    row = {"prompt": calling({"text": "hi"}), "tools": [get_json_schema(echo)]}
+
+    def prompt(**options):
+        ((_, found),) = gw.inspect("grpo", model=export, dataset=[row], **options)
+        return found.sequences[0].ids
+
+    assert prompt() == prompt(chat_template_path=export / "chat_template.jinja") == context
+    (other := tmp_path / "other.jinja").write_text(templates.TOOLS)
+    assert "<tool_" not in tiny.tokenizer().decode(prompt(chat_template_path=other))
+
+
 def test_a_template_with_tools_is_trained_on_and_saved(train, tmp_path):
     contexts = []
 

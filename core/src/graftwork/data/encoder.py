@@ -40,6 +40,7 @@ class Encoder:
         chat: bool | None = False,
         system_prompt: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        template_prelude: str | None = None,
         model_eos_ids: Iterable[int] = (),
         split_long_text: bool = True,
         train_template_ending: bool = False,
@@ -62,11 +63,14 @@ class Encoder:
         self.chat_template_kwargs = dict(chat_template_kwargs or {})
         as_written = train_template_ending or defaults_version == 1
         self._media = Placeholders(processor, why_no_processor)
-        self._template = Template(
-            tokenizer, self.chat_template_kwargs, self._media, today, closes_think=not as_written
-        )
+        template = partial(Template, tokenizer, self.chat_template_kwargs, self._media, today)
+        self._template = template(closes_think=not as_written, prelude=template_prelude)
+        self.template_prelude: str = self._template.prelude
+        """Jinja that runs before the chat template; by default, what a run saved with it."""
+        bare = template(prelude="")  # a prelude changes no quoting, nor the rows of a 1.0 run
+        self._prompts = bare if defaults_version == 1 else self._template
         self._tokens = Tokens(tokenizer, model_eos_ids, self._template.ending(), self._media)
-        self._markers = Markers(tokenizer, self._template, never_quoted)
+        self._markers = Markers(tokenizer, bare, never_quoted)
         self._conversations = Conversations(tokenizer, self._tokens, self._markers, self.render)
         self._shapes = Shapes(
             chat=self.chat,
@@ -206,8 +210,8 @@ class Encoder:
                 whole = list(chain(exchange.prompt, *exchange.answers))
                 messages, kwargs = self._quoted(whole, exchange.template_kwargs)
                 messages = messages[: len(exchange.prompt)]  # the answer is quoted for the report
-                self._template.check_context(messages, kwargs)
-                text = self._template.prompt(messages, kwargs)
+                self._prompts.check_context(messages, kwargs)
+                text = self._prompts.prompt(messages, kwargs)
                 ids = self.encode(self._clipped(text))
             else:
                 ids = self._tokens.with_start(self._clipped(exchange.prompt))

@@ -1,4 +1,4 @@
-"""Renders conversations with an unmodified chat template, and notices what it leaves out."""
+"""Renders conversations with a model's chat template, and notices what it leaves out."""
 
 import re
 from collections.abc import Mapping
@@ -48,17 +48,25 @@ class Template:
         today: date | None = None,
         *,
         closes_think: bool = True,
+        prelude: str | None = None,
     ) -> None:
         """A template that prints the date gets `today`, so that it always gives the same text."""
         self._closes_think, self._placeholders = closes_think, placeholders or Placeholders()
         self._tokenizer, self._kwargs, self._today = tokenizer, dict(kwargs), today
+        saved = tokenizer.init_kwargs.get("graftwork_chat", {})
+        self.prelude: str = saved.get("template_prelude", "") if prelude is None else prelude
 
-    def _with_fixed_date(self, tools: Any) -> dict[str, str]:
-        today = self._today
-        if today is None or "strftime_now" not in str(self._tokenizer.chat_template):
+    def _source(self, tools: Any) -> dict[str, str]:
+        """The template with its prelude and a fixed date, if it has either."""
+        today = self._today if "strftime_now" in str(self._tokenizer.chat_template) else None
+        if today is None and not self.prelude:
             return {}
-        source = self._tokenizer.get_chat_template(None, tools)
-        return {"chat_template": _TODAY.sub(lambda m: repr(today.strftime(m[2])), source)}
+        source = self._tokenizer.get_chat_template(None, None if self.prelude else tools)
+        if self.prelude not in source:  # an export has it built in
+            source = self.prelude + "{{- '' }}" + source
+        if today is not None:
+            source = _TODAY.sub(lambda m: repr(today.strftime(m[2])), source)
+        return {"chat_template": source}
 
     def render(self, messages: list[Message], kwargs: Mapping[str, Any], **switches: bool) -> str:
         if not self._tokenizer.chat_template:
@@ -72,7 +80,7 @@ class Template:
             messages = [_text_as_part(message) for message in messages]
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, **self._with_fixed_date(kwargs.get("tools")), **kwargs
+                messages, tokenize=False, **self._source(kwargs.get("tools")), **kwargs
             )
         except TemplateSyntaxError as error:
             raise ModelError(

@@ -1,6 +1,7 @@
 """A run's tokenizer and encoder, and the note of its chat form that is saved with the model."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from graftwork.api.errors import ModelError, OptionError
 from graftwork.api.settings import CoreOptions
 from graftwork.config.recipe import Recipe
 from graftwork.data.encoder import Encoder
+from graftwork.model.chat_defaults import original_template
 from graftwork.model.loading import Loader, context_length, is_name
 from graftwork.model.multimodal import is_multimodal
 from graftwork.model.processor import find_processor
+from graftwork.registry.manager import blame
 from graftwork.run_folder.chat_form import saved_form
 
 TEXT_BLOCK = 1024
@@ -41,7 +44,8 @@ def make_encoder(
             notify(f"max_length is lowered from {limit} to {context}, the model's context length.")
         limit = context
     is_limited = "max_length" in recipe.given or settings.max_length or recipe.defaults_version == 1
-    encoder = Encoder(
+    build = partial(
+        Encoder,
         tokenizer,
         max_length=limit,
         text_block=None if is_limited else TEXT_BLOCK,
@@ -58,7 +62,13 @@ def make_encoder(
         **_processor(recipe, loader, config),
         defaults_version=recipe.defaults_version,
     )
-    return encoder, new_ids
+    prelude = inherited.get("template_prelude", "")
+    for plugin in recipe.plugins:
+        if hook := getattr(plugin.target, "template_prelude", None):
+            with blame(f'template_prelude of the plugin "{plugin.name}"', hook):
+                piece = hook(plugin.options, build(template_prelude=prelude), notify)
+                prelude += piece if piece and piece not in prelude else ""
+    return build(template_prelude=prelude), new_ids
 
 
 def _processor(recipe: Recipe, loader: Loader, config: Any) -> dict[str, Any]:
@@ -80,12 +90,14 @@ def _inherited(recipe: Recipe, tokenizer: Any, loader: Loader) -> dict[str, Any]
     if recipe.defaults_version == 1 or settings.chat is False or not tokenizer.chat_template:
         return {}
     has_other = settings.tokenizer is not None and is_name(settings.model)
-    if has_other and loader.file(settings.model, "tokenizer_config.json"):
-        tokenizer = loader.tokenizer(None, settings.model)
-    form = saved_form(tokenizer, settings.model)
+    has_own = has_other and loader.file(settings.model, "tokenizer_config.json")
+    as_saved = partial(loader.tokenizer, None if has_own else settings.tokenizer, settings.model)
+    form = saved_form(as_saved() if has_own else tokenizer, settings.model)
     found = {name: form.get(name) for name in ("system_prompt", "chat_template_kwargs")}
     if settings.chat_template_path is not None:
         del found["chat_template_kwargs"]
+    if "template_prelude" in form and as_saved().chat_template == tokenizer.chat_template:
+        found["template_prelude"] = form["template_prelude"]
     found = {n: v for n, v in found.items() if v not in (None, {}) and n not in recipe.given}
     asks_for_chat = {"chat", "system_prompt", "chat_template_kwargs", "chat_template_path"}
     if form.get("chat") is False and not asks_for_chat & recipe.given.keys():
@@ -139,7 +151,7 @@ def _adopt_template(tokenizer: Any, source: str, loader: Loader) -> str | None:
         raise OptionError(f"{source} is not a Jinja file. Give chat_template_path its folder.")
     if path.is_file() or path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".txt"):
         try:
-            tokenizer.chat_template = path.read_text(encoding="utf-8-sig")
+            tokenizer.chat_template = original_template(path.read_text(encoding="utf-8-sig"))
         except (OSError, UnicodeError) as error:
             raise OptionError(
                 f"chat_template_path {source} cannot be read: {error}.\nGive a UTF-8 Jinja file."

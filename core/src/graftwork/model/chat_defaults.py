@@ -1,4 +1,4 @@
-"""Writes a run's system prompt and template arguments into its Jinja chat template.
+"""Writes a run's system prompt, template arguments and prelude into its Jinja chat template.
 
 Other programs then prompt the model as the run did. Each change can be undone from the template's
 text alone, so a later run gets the original back.
@@ -29,8 +29,9 @@ def _literal(value: Any) -> str:
     return '"' + str(value).translate(_ESCAPES) + '"'
 
 
-def with_defaults(template: str, system: Any, arguments: Mapping[str, Any]) -> str:
-    """`system` is the content of the system message for a conversation that has none."""
+def with_defaults(template: str, system: Any, arguments: Mapping[str, Any], prelude: str) -> str:
+    """`system` is the content of the system message for a conversation that has none. `prelude`
+    is Jinja that runs next, before the template."""
     lines = []
     for name, value in arguments.items():
         if not name.isidentifier():
@@ -47,6 +48,7 @@ def with_defaults(template: str, system: Any, arguments: Mapping[str, Any]) -> s
             "{%- if messages and messages[0]['role'] not in ['system', 'developer'] %}"
             f"{{%- set messages = {opening} + messages %}}{{%- endif %}}\n"
         )
+    lines += [prelude, "\n"] if prelude else []
     return _DEFAULTS_START + "".join(lines) + _DEFAULTS_END + template if lines else template
 
 

@@ -20,8 +20,8 @@ from graftwork.run_folder.record import described
 
 
 def saved_form(tokenizer: Any, model: Any) -> dict[str, Any]:
-    """The `chat`, `system_prompt` and `chat_template_kwargs` that `model` was trained under, if
-    Graftwork trained it. `tokenizer` is the one saved with it."""
+    """The `chat`, `system_prompt`, `chat_template_kwargs` and any `template_prelude` that `model`
+    was trained under, if Graftwork trained it. `tokenizer` is the one saved with it."""
     if form := tokenizer.init_kwargs.get(CHAT_FORM):
         return dict(form)
     with suppress(OSError, ValueError, KeyError, TypeError):  # a run from before that key
@@ -59,6 +59,7 @@ def record_form(encoder: Encoder, reports: list[Report]) -> None:
     elif tokenizer.chat_template and any(report.has_plain_text for report in reports):
         chat = False
     form = _form(chat, encoder.system_prompt, encoder.chat_template_kwargs)
+    form |= {"template_prelude": encoder.template_prelude} if encoder.template_prelude else {}
     tokenizer.init_kwargs[CHAT_FORM] = json.loads(json.dumps(form, default=str))
 
 
@@ -108,9 +109,11 @@ def with_form(
     own = tokenizer.chat_template
     named = dict(own) if isinstance(own, Mapping) else {"default": own} if own else {}
     system, arguments = form.get("system_prompt"), form.get("chat_template_kwargs") or {}
+    if prelude := form.get("template_prelude", ""):
+        named.pop("tool_use", None)  # transformers would choose it, and the run did not
 
     def add_defaults(template: str) -> str:
-        return with_defaults(template, _content(tokenizer, template, system), arguments)
+        return with_defaults(template, _content(tokenizer, template, system), arguments, prelude)
 
     if head_of(model) == LANGUAGE and form and (form.get("chat") is False or not named):
         plain = partial(plain_template, bos=_added_bos(tokenizer))

@@ -13,7 +13,7 @@ from zlib import crc32
 import attrs
 
 import graftwork as gw
-from graftwork_agents._chat import NOT_SAVED, Chat, Message
+from graftwork_agents._chat import Chat, Message
 from graftwork_agents._episode import Episode
 from graftwork_agents._examples import GuessNumber, calculator
 from graftwork_agents._options import Options
@@ -43,6 +43,12 @@ class _Run:
     has_reported_failure: bool = False
 
 
+def template_prelude(options: Options, encoder: gw.Encoder, notify: gw.Notify) -> str | None:
+    """Saves Hermes' format with the model, if the episodes use it."""
+    hermes = Chat(encoder, {}, notify).hermes_if_needed(options)
+    return hermes.jinja if hermes else None
+
+
 @gw.hookimpl
 def graftwork_setup(
     rows: Iterable[gw.Row],
@@ -56,11 +62,7 @@ def graftwork_setup(
     tools.open(loop)
     for row in rows:
         _checked_prompt(row, encoder, tools)
-    chat = Chat(encoder, {}, notify).checked(
-        tools=options.has_tools and options.tool_format == "auto", steps=tools.is_text
-    )
-    if options.tool_format == "hermes":
-        notify(f"The tools are described in the system message, in Hermes' format. {NOT_SAVED}")
+    chat = Chat(encoder, {}, notify).checked(options, steps=tools.is_text)
     outputs = Outputs(encoder, options.max_output_chars, notify)
     checksums = {
         offer.name: crc32(json.dumps(offer.schema, sort_keys=True).encode())

@@ -1,6 +1,5 @@
 """Shows an episode's tools and their results to the model, in the template's format or Hermes'."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import attrs
 
 import graftwork as gw
+from graftwork_agents._hermes import TITLE, Hermes
+from graftwork_agents._options import Options
 from graftwork_agents._outputs import Content, as_parts, joined
 from graftwork_agents._schemas import Schema
 
@@ -22,18 +23,6 @@ _PROBE = {
     "parameters": _PARAMETERS | {"required": ["text"]},
 }
 _PROBE_TOOLS: list[Schema] = [{"type": "function", "function": _PROBE}]
-_INSTRUCTIONS = """You can call these tools:
-<tools>
-{}
-</tools>
-To call one, write <tool_call>{{"name": "NAME", "arguments": {{"KEY": "VALUE"}}}}</tool_call> and \
-end your turn. Its result comes back in <tool_response> tags."""
-
-NOT_SAVED = (
-    "The saved chat template will not do that, so prompt the trained model as the README of "
-    'graftwork-agents shows under "Serving", or train with a template that has tools: see '
-    "chat_template_path."
-)
 
 
 @attrs.frozen
@@ -43,16 +32,16 @@ class Chat:
     """A row's own arguments for the template. The encoder adds the run's."""
     notify: gw.Notify
     schemas: list[Schema] = attrs.field(factory=list)
-    native_tools: bool = False
-    """Whether the template writes tools. If not, the prompt describes them, with Hermes tags."""
+    hermes: Hermes | None = None
+    """`None` if the template writes the tools itself, or there are none."""
 
     def first_context(self, prompt: list[Message], observation: Content = "") -> Ids:
         """The observation is appended to the last message."""
         content = joined(prompt[-1]["content"], self.encoder.quote(observation))
         messages = [*prompt[:-1], {**prompt[-1], "content": content}]
-        if self.native_tools or not self.schemas:
-            return self._render(messages, self.schemas)
-        return self._render(self._with_instructions(_without_tools(messages)))
+        if self.hermes:
+            return self._render(self.hermes.rewritten(messages, self.schemas))
+        return self._render(messages, self.schemas)
 
     def transcript(
         self, prompt: list[Message], observation: Content, turns: list[gw.Turn], said: list[Message]
@@ -60,23 +49,23 @@ class Chat:
         """An episode as a row to train on, with all that the model read."""
         content = joined(prompt[-1]["content"], observation)
         prompt = [*prompt[:-1], {**prompt[-1], "content": content}]
-        if self.native_tools or not self.schemas:
+        if not (self.hermes and self.schemas):
             return {"prompt": prompt, "completion": said, "tools": self.schemas or None}
         texts = (self.encoder.decode(t.sampled_ids, context=t.context_ids) for t in turns)
         said = [
             {"role": "assistant", "content": next(texts)} if m["role"] == "assistant" else m
             for m in said
         ]
-        prompt = self._with_instructions(_without_tools(prompt))
-        return {"prompt": prompt, "completion": _without_tools(said)}
+        prompt = self.hermes.rewritten(prompt, self.schemas)
+        return {"prompt": prompt, "completion": self.hermes.rewritten(said)}
 
     def parse(self, turn: gw.Turn) -> gw.ParsedTurn:
-        call_format = None if self.native_tools else "hermes"
+        call_format = "hermes" if self.hermes else None
         return self.encoder.parse_turn(turn, self.schemas, call_format=call_format)
 
     def between(self, sampled_ids: Ids, replies: list[Message]) -> Ids:
         """The ids between a turn and the next, in which tools or the environment reply."""
-        is_native = self.native_tools and replies[0]["role"] == "tool"
+        is_native = not self.hermes and replies[0]["role"] == "tool"
         if not is_native or all(isinstance(reply["content"], str) for reply in replies):
             return self._between(sampled_ids, replies)
         with suppress(gw.ModelError):  # the template does not write these images
@@ -96,13 +85,13 @@ class Chat:
         arguments = {**self.kwargs, "tools": None}
         # In a user message, `render` would leave the tags of reasoning and calls as tokens.
         new = self.encoder.quote(replies)
-        if self.native_tools and new[0]["role"] == "tool":
+        if self.hermes:
+            new = self.hermes.rewritten(new)
+        elif new[0]["role"] == "tool":
             results = [reply for reply in new if reply["role"] == "tool"]
             answer = _calling([gw.ToolCall(result["name"]) for result in results])
             new[: len(results)] = [{**r, "tool_call_id": _id(n)} for n, r in enumerate(results)]
             arguments["tools"] = self.schemas
-        else:
-            new = _without_tools(new)
         # A short stand-in history, since earlier turns stay as they were sampled.
         with _as_model_error():
             ids = self.encoder.ids_after_turn(sampled_ids, [_USER, answer], new, **arguments)
@@ -110,42 +99,53 @@ class Chat:
             raise _no_reply(replies[0]["role"])
         return ids
 
-    def checked(self, *, tools: bool, steps: bool) -> "Chat":
-        """Check the template. With `tools`, the result uses its own tool format if it has one."""
-        native = tools and self._supports_tools()
+    def checked(self, options: Options, *, steps: bool) -> "Chat":
+        """Check the template. The result has the format of tools that the run is to use."""
+        chat = attrs.evolve(self, hermes=self.hermes_if_needed(options))
+        native = options.has_tools and not chat.hermes
         if native:
             try:
                 self.encoder.tool_call_format()
             except (gw.ModelError, gw.DataError) as error:
                 remedy = "Or set agents.tool_format to hermes to teach the model that format."
                 raise gw.ModelError(f"{error} {remedy}") from error
-        elif tools:
-            self.notify(
-                "The chat template has no tool support, so the tools are described in the system "
-                "message and called in Hermes <tool_call> tags. " + NOT_SAVED
-            )
-        probe = attrs.evolve(self, native_tools=native, schemas=_PROBE_TOOLS)
+        probe = attrs.evolve(chat, schemas=_PROBE_TOOLS)
         replies = [{"role": "tool", "name": "Zq7Tool"}] if native else []
         replies += [{"role": "user"}] if steps or not native else []
         for reply in replies:
             ids = probe.between((), [{**reply, "content": "Zq7Reply"}])
             if "Zq7Reply" not in self.encoder.tokenizer.decode(list(ids)):
                 raise _no_reply(reply["role"])
-        return attrs.evolve(self, native_tools=native)
+        return chat
+
+    def hermes_if_needed(self, options: Options) -> Hermes | None:
+        """A model that was trained in that format keeps it."""
+        if not options.has_tools:
+            return None
+        if options.tool_format == "auto" and TITLE not in self.encoder.template_prelude:
+            if self._supports_tools():
+                return None
+            self.notify(
+                "The chat template has no tool support, so the tools are described in the system "
+                "message and called in Hermes <tool_call> tags."
+            )
+        system = {"role": "system", "content": "Zq7System"}
+        return Hermes(
+            has_system_role=self._writes([system, _USER], [], "Zq7System"),
+            reads_only_parts=not self._prints("Zq7Text") and self._prints(as_parts("Zq7Text")),
+        )
 
     def _supports_tools(self) -> bool:
         result = {"role": "tool", "name": "act", "tool_call_id": _id(0), "content": "Zq7Reply"}
         messages = [_USER, _calling([gw.ToolCall("act", {"text": "Zq7Call"})]), result]
         return self._writes(messages, _PROBE_TOOLS, "Zq7Tool", "Zq7Call", "Zq7Reply")
 
-    def _with_instructions(self, messages: list[Message]) -> list[Message]:
-        listed = "\n".join(json.dumps(schema, ensure_ascii=False) for schema in self.schemas)
-        instructions, (first, *rest) = _INSTRUCTIONS.format(listed), messages
-        if first["role"] == "system":
-            return [{**first, "content": joined(first["content"], "\n\n", instructions)}, *rest]
-        if self._writes([{"role": "system", "content": "Zq7System"}, _USER], [], "Zq7System"):
-            return [{"role": "system", "content": instructions}, *messages]
-        return [{**first, "content": joined(instructions, "\n\n", first["content"])}, *rest]
+    def _prints(self, content: Content) -> bool:
+        """Asks the tokenizer, since the encoder gives a template the kind of content it reads."""
+        with suppress(Exception):  # a template may raise anything
+            messages = [{"role": "user", "content": content}]
+            return "Zq7Text" in self.encoder.tokenizer.apply_chat_template(messages, tokenize=False)
+        return False
 
     def _writes(self, messages: list[Message], schemas: list[Schema], *texts: str) -> bool:
         try:
@@ -196,21 +196,3 @@ def _images_apart(results: list[Message]) -> list[Message]:
 
     texts = [{**r, "content": "".join(map(text_of, as_parts(r["content"])))} for r in results]
     return [*texts, {"role": "user", "content": joined(*shown)}]
-
-
-def _without_tools(messages: list[Message]) -> list[Message]:
-    """Calls and results as Hermes tags in ordinary messages. Consecutive results share one."""
-    plain: list[Message] = []
-    for index, message in enumerate(messages):
-        if message["role"] == "tool":
-            content = joined("<tool_response>\n", message["content"], "\n</tool_response>")
-            if plain and messages[index - 1]["role"] == "tool":
-                content = joined(plain.pop()["content"], "\n", content)
-            plain.append({"role": "user", "content": content})
-        else:
-            copy = dict(message)
-            for entry in copy.pop("tool_calls", ()):
-                call = json.dumps(entry["function"], ensure_ascii=False)
-                copy["content"] += f"<tool_call>{call}</tool_call>"
-            plain.append(copy)
-    return plain
