@@ -118,6 +118,14 @@ def test_the_folder_may_move(config, tmp_path):
     assert gw.train(config=config(), output_dir=(tmp_path / "out").rename("moved")).metrics == first
 
 
+def test_an_export_has_the_precision_of_the_last_stage(config, tmp_path, monkeypatch):
+    monkeypatch.setattr("graftwork.model.hardware.has_bf16", lambda device: True)
+    file = config(change=lambda text: text + "    precision: bf16\n")
+    assert main(["train", "--config", file]) == 0
+    weights = resuming.weights(gw.export("out", tmp_path / "export"))
+    assert {weight.dtype for weight in weights.values()} == {torch.bfloat16}
+
+
 def test_flags_beat_every_stage(config, tmp_path):
     assert main(["train", "--config", config(), "--max_steps", "1"]) == 0
     assert [len(resuming.lines(tmp_path / "out" / name)) for name in NAMES] == [1, 1, 1]

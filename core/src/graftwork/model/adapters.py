@@ -1,4 +1,4 @@
-"""Puts PEFT adapters on a model, and merges them into it. PEFT is imported only when needed."""
+"""Puts PEFT adapters on a model. PEFT is imported only when needed."""
 
 import copy
 import os
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from graftwork.api.errors import ModelError, OptionError
+from graftwork.api.errors import OptionError
 from graftwork.model import heads
 from graftwork.model.heads import head_of
 from graftwork.model.multimodal import backbone_of
@@ -117,7 +117,7 @@ def attach(
     if token_ids:
         _train_tokens(model, config, sorted(token_ids), per_layer)
     try:
-        # The warnings are about tied weights, which `merge` handles.
+        # The warnings are about tied weights, which merging handles.
         with warnings.catch_warnings(action="ignore"), _KeepFp32():
             adapted = peft.get_peft_model(model, config)
     except Exception as error:  # every method has its own checks
@@ -223,41 +223,3 @@ def load(model: Any, source: str, config: Any, access: dict[str, Any], *, new_he
             raise ValueError(f"it lacks {missing[0]}")
         peft.set_peft_model_state_dict(adapted, {n: saved.get(n, fresh[n]) for n in fresh})
         return adapted
-
-
-@torch.no_grad()
-def merge(adapted: Any) -> Any:
-    """Merge into a plain fp32 model with the same logits, or raise. Consumes `adapted`."""
-    if needs_own_forward(adapted):
-        raise ModelError(
-            f"A {adapted.active_peft_config.peft_type.value} adapter acts on the input, so it "
-            "cannot be merged into the weights.\nLoad it with PEFT as it is."
-        )
-    base = nn.Module.float(adapted).eval().get_base_model()
-    if hasattr(base, "hf_quantizer"):
-        raise ModelError("A quantised model cannot be merged in memory. Give its folder instead.")
-    size = base.config.get_text_config().vocab_size
-    ids = torch.tensor([[*range(1, 9), *range(size - 8, size)]], device=base.device)
-    expected = adapted(input_ids=ids).logits
-
-    # Untie the head first, so that merging its update does not also change the embedding.
-    head = base.get_output_embeddings()
-    for module in () if head is None else head.modules():
-        if isinstance(module, nn.Linear):
-            module.weight = nn.Parameter(module.weight.clone())
-    with warnings.catch_warnings(action="ignore"):
-        model = adapted.merge_and_unload()
-    if (head := model.get_output_embeddings()) is not None:
-        embedding = model.get_input_embeddings()
-        tied = model.config.tie_word_embeddings = torch.equal(head.weight, embedding.weight)
-        model.config.get_text_config().tie_word_embeddings = tied
-        if tied:
-            head.weight = embedding.weight
-
-    error = (model(input_ids=ids).logits - expected).abs().max() / expected.abs().max()
-    if not error < 1e-3:
-        raise ModelError(
-            f"Merging this adapter would change its logits by {error:.1%}.\n"
-            "Load it with PEFT as it is."
-        )
-    return model.requires_grad_()

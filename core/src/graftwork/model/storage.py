@@ -10,11 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from math import nan, prod
+from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import attrs
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import modeling_utils
@@ -32,6 +35,11 @@ def hollow(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A stand-in of the same shape that takes no memory. To read it by mistake gives NaN."""
     value = nan if dtype.is_floating_point else 0
     return torch.full((), value, dtype=dtype, device=device).expand(like.shape)
+
+
+def _mapped(tensor: Tensor, folder: Path) -> Tensor:
+    save_file({"tensor": tensor.contiguous()}, file := folder / uuid4().hex)
+    return load_file(file)["tensor"]
 
 
 def share_of(whole: Tensor, processes: Processes) -> Tensor:
@@ -52,6 +60,7 @@ class Storage:
     """What FP8 weights are rounded to, once they are scaled."""
     shards: Processes | None
     device: torch.device
+    scratch: Path | None = None
 
     @cached_property
     def _stored(self) -> dict[tuple[int, ...], set[str]]:
@@ -121,3 +130,7 @@ class Storage:
             weight.first_values = first_values(weight)
             weight.share = share_of(weight.data, self.shards).to(self.device, copy=True)
             weight.data = hollow(weight, weight.dtype, weight.device)
+        elif self.scratch and weight.dim() > 1 and weight.untyped_storage().resizable():  # unmapped
+            weight.data = _mapped(weight.data, self.scratch)
+            if state := getattr(weight, "quant_state", None):
+                state.absmax = _mapped(state.absmax, self.scratch)

@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Mapping
-from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
 
 from graftwork.api.errors import ModelError
-from graftwork.model import adapters, heads, multimodal, quantised
+from graftwork.model import adapters, heads, merging, multimodal, quantised
 from graftwork.model.adapters import Origin
 from graftwork.model.copies import fingerprint
 from graftwork.model.hardware import DTYPES
@@ -40,7 +40,8 @@ class Weights:
     """The run's, to which FP8 weights are rounded."""
     shards: Processes | None = None
     """If given, a weight that loading converts is left hollow, with this process's `share`."""
-    in_fp32: bool = False
+    scratch: Path | None = None
+    """If given, a weight that loading converts is mapped from a file in this folder."""
 
     @classmethod
     def as_saved(cls, loader: Loader, source: Any, device: torch.device | None = None) -> "Weights":
@@ -71,9 +72,9 @@ class Weights:
             kwargs["device_map"] = {"": self.device or "cpu"}
         elif plain := quantised.dequantising(config):
             kwargs["quantization_config"] = plain
-        device = self.device or torch.device("cpu")
-        storage = Storage(self.loader, source, config, DTYPES[self.precision], self.shards, device)
-        with nullcontext() if self.in_fp32 else storage.watching():
+        device, fp8_as = self.device or torch.device("cpu"), DTYPES[self.precision]
+        storage = Storage(self.loader, source, config, fp8_as, self.shards, device, self.scratch)
+        with storage.watching():
             model, report = self.loader.load("weights", factory, source, **kwargs)
         fresh = heads.NAMES if self.new_head else ()
         if missing := sorted(k for k in report["missing_keys"] if not k.startswith(fresh)):
@@ -100,16 +101,23 @@ class Weights:
 
     def merged(self, source: Any) -> Any:
         """With any adapter merged in, in fp32."""
+        return merging.materialised(self.deferred(source))
+
+    def deferred(self, source: Any) -> Any:
+        """As `merged`, but a weight is computed only when `merging.values` reads it."""
         if (adapter := self.loader.adapter(source)) is None:
             model = self.load(source)
-            return adapters.merge(copy.deepcopy(model)) if adapters.is_adapted(model) else model
-        base = attrs.evolve(self, in_fp32=True, precision="fp32")._base(source, adapter)
+            return merging.merge(copy.deepcopy(model)) if adapters.is_adapted(model) else model
+        base = attrs.evolve(self, precision="fp32")._base(source, adapter)
         if hasattr(base, "hf_quantizer"):
             # The adapter was trained against the rounded weights. The sum is not rounded
             # again, which would lose most of the update.
-            with quietly():
-                base = base.dequantize(torch.float32)
-        return adapters.merge(self._adapt(base, source, adapter))
+            merging.defer_dequantising(base)
+        grow_embeddings(base, self._vocabulary_size(base, source, adapter))  # while in 16 bits
+        merging.defer_widening(base)
+        with merging.Computing():
+            adapted = self._adapt(base, source, adapter)
+        return merging.merge(adapted)
 
     def _base(self, source: Any, adapter: Any) -> Any:
         name, loader = self.loader.base(source, adapter)
@@ -168,7 +176,7 @@ class Weights:
 
     def _with_new_head(self, model: Any) -> Any:
         if adapters.is_adapted(model):
-            model = adapters.merge(copy.deepcopy(model))
+            model = merging.materialised(merging.merge(copy.deepcopy(model)))
         config = copy.deepcopy(model.config)
         config.num_labels = self.head.num_labels
         classifier = self.head.factory(config).from_config(config, dtype=torch.float32)

@@ -18,6 +18,7 @@ from graftwork.model.config_file import overrides
 from graftwork.model.hardware import DTYPES
 from graftwork.model.heads import LANGUAGE
 from graftwork.model.loading import Loader
+from graftwork.model.merging import values
 from graftwork.model.original import CHAT_FORM, Source
 from graftwork.model.saving import Saver, stored_overrides
 from graftwork.model.weights import Weights
@@ -85,7 +86,6 @@ def export(
             with tempfile.TemporaryDirectory(dir=draft) as scratch:
                 merged = Path(scratch, target.resolve().name)
                 tokenizer = _write_merged(run, weights, dtype, merged)
-                gc.collect()  # a converter needs the memory that the model took
                 with blame(culprit, convert, OSError):
                     convert(merged, tokenizer, draft)
     say(f"Saved in {target}.")
@@ -97,7 +97,7 @@ def _drafting(target: Path) -> Iterator[Path]:
     """A folder on the target's disk, whose files move to `target` only if all goes well."""
     made = [folder for folder in (target, *target.parents) if not folder.exists()]
     try:
-        with writing(target):
+        with writing(target, "Then export again."):
             target.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".draft", dir=target) as draft:
                 yield Path(draft)
@@ -112,26 +112,40 @@ def _drafting(target: Path) -> Iterator[Path]:
 
 def _write_merged(run: str | os.PathLike[str], weights: Weights, dtype: str, folder: Path) -> Any:
     """Returns the tokenizer, with the chat template that was written."""
-    loader = weights.loader
-    model = weights.merged(run)
+    folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        tokenizer = _write(run, attrs.evolve(weights, scratch=Path(scratch)), dtype, folder)
+        gc.collect()  # NFS and Windows do not delete a file that the model still maps
+    return tokenizer
+
+
+def _write(run: str | os.PathLike[str], weights: Weights, dtype: str, folder: Path) -> Any:
+    loader, model = weights.loader, weights.deferred(run)
     tokenizer = restore_template(loader.tokenizer(None, run))
     if form := saved_form(tokenizer, run):
         tokenizer.init_kwargs[CHAT_FORM] = form
-    trained_in = Source(os.path.expanduser(run), loader).json("run.json").get("precision")
-    usual = "bf16" if weights.four_bits else trained_in or "fp32"
+    usual = "bf16" if weights.four_bits else _record(run, loader).get("precision") or "fp32"
     saver = Saver.prepare(model, tokenizer, run, loader)
     files, tokenizer.chat_template = with_form(saver.files, model, tokenizer, form)
-    read = model.state_dict().__getitem__
-    saver = attrs.evolve(saver, files=files)
-    saver.write(model, folder, DTYPES[usual if dtype == "auto" else dtype], read)
+    saver, state = attrs.evolve(saver, files=files), model.state_dict()
+    precision = DTYPES[usual if dtype == "auto" else dtype]
+    saver.write(model, folder, precision, lambda name: values(state[name]))
     return tokenizer
+
+
+def _record(run: str | os.PathLike[str], loader: Loader) -> dict[str, Any]:
+    """The run.json of the run, or of its last stage. Empty for a model that has none."""
+    record = Source(os.path.expanduser(run), loader).json("run.json")
+    if (stages := record.get("stages")) and os.path.isdir(os.path.expanduser(run)):
+        return _record(Path(run, stages[-1]), loader)
+    return record
 
 
 def _config_overrides(run: str | os.PathLike[str], loader: Loader) -> dict[str, Any]:
     """What `model_init_kwargs` changed in the config of an adapter's base."""
     if loader.adapter(run) is None:
         return {}
-    options = Source(os.path.expanduser(run), loader).json("run.json").get("options", {})
+    options = _record(run, loader).get("options", {})
     recorded = options.get("model_init_kwargs")  # older adapters have them only here
     if stored_overrides(run, loader) or not recorded:  # loading applies the stored ones itself
         return {}

@@ -18,7 +18,9 @@ DRAFT = ".draft"
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(
+    path: Path, then: str = "Earlier checkpoints are intact: rerun with --resume."
+) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -26,8 +28,7 @@ def writing(path: Path) -> Iterator[None]:
         if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
             raise
         raise TrainingError(
-            f"Writing to {path} failed: {error}\nCheck its free space and permissions. Earlier "
-            "checkpoints are intact: rerun with --resume."
+            f"Writing to {path} failed: {error}\nCheck its free space and permissions. {then}"
         ) from error
 
 
