@@ -13,8 +13,8 @@ os.environ["GRAFTWORK_CACHE"] = (_cache := tempfile.TemporaryDirectory(prefix="g
 os.environ.pop("GRAFTWORK_CACHE_GB", None)
 
 import hypothesis
-import importlib_metadata
 import looking
+import overheads
 import pytest
 import removed
 import tiny
@@ -34,6 +34,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models lose more to synchronisation than they gain
+overheads.cut()
 
 REFUSALS = pytest.StashKey[list[str]]()
 _present = workspace.present()
@@ -47,18 +48,12 @@ def skip_if_it_names_a_deleted_plugin(report, path, *texts):
         report.outcome, report.longrepr = "skipped", (str(path), 1, reason)
 
 
-@pytest.fixture(autouse=True, scope="session")
-def _entry_points():
-    """Reading every package's would take a fifth of a tiny run. A test adds its own by the path."""
-    scan, path = importlib_metadata.entry_points, [*sys.path]
-    found = scan()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            importlib_metadata,
-            "entry_points",
-            lambda **chosen: found.select(**chosen) if sys.path == path else scan(**chosen),
-        )
-        yield
+@pytest.fixture(autouse=True)
+def _path():
+    """Loading a plugin's file adds its folder, which every later import would search."""
+    before = [*sys.path]
+    yield
+    sys.path[:] = before
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +63,11 @@ def _refusals(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(discovery, "_not_installed", lambda *a: said.append(word(*a)) or said[-1])
         yield
+
+
+def pytest_configure(config):
+    # xdist would start with the files that have most tests, and leave the slowest to the end.
+    config.option.loadscopereorder = False
 
 
 def pytest_collection_finish():

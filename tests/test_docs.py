@@ -64,7 +64,8 @@ def test_the_example_tool_and_environment_run_by_their_commands(
         Path(name).write_text(code, encoding="utf-8")
     for name, row in zip(("tasks", "doors"), re.findall("`({.*})`:", page), strict=True):
         Path(f"{name}.jsonl").write_text(row, encoding="utf-8")
-    tools, door = (c.replace("\\\n", "").split()[1:] for c in re.findall("```sh([^`]*)```", page))
+    commands = re.findall("```sh([^`]*)```", page)
+    tools, door, export = (command.replace("\\\n", "").split()[1:] for command in commands)
     # A turn that is cut off ends the episode, so the door is tried once.
     for command, output, reward in ((tools, "tools", 0), (door, "door", -0.1)):
         given = {"M": str(model_folder), "out": output}
@@ -73,6 +74,8 @@ def test_the_example_tool_and_environment_run_by_their_commands(
         assert main([*(given.get(word, word) for word in command), *small, *template]) == 0
         line = json.loads(Path(output, "metrics.jsonl").read_text())
         assert line["reward"] == pytest.approx(reward)
+    assert main([{"out": "tools"}.get(word, word) for word in export]) == 0
+    assert Path("mine/chat_template.jinja").exists()
 
 
 def test_the_workflow_and_the_guide_name_every_session_of_tests():

@@ -1,9 +1,13 @@
-"""SIGKILL just before each thing that a run does to its folder, in turn, and then `resume`."""
+"""A run ends just before each thing that it does to its folder, in turn, and is then resumed.
+
+A frozen process has written just what a killed one has, so one run gives every moment's folder.
+"""
 
 import gc
 import itertools
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 
@@ -21,9 +25,11 @@ STRIDES = [  # one moment in so many is tried
     pytest.param("sft", 1, marks=pytest.mark.apart),
 ]
 CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "shutil.copyfile"}
+STOPS_OR_ENDS = os.WSTOPPED | os.WEXITED | os.WNOWAIT
 
 
-def killed_at(moment, folder, run):
+def signalled(number, moments, folder, run):
+    """Starts a run that sends itself a signal at these moments."""
     count = itertools.count()
 
     def watch(event, arguments):
@@ -32,12 +38,35 @@ def killed_at(moment, folder, run):
         is_ours = (writes or event in CHANGES) and str(arguments[0]).startswith(
             (str(folder), "old")
         )
-        if is_ours and next(count) == moment:
-            os.kill(os.getpid(), signal.SIGKILL)
+        if is_ours and next(count) in moments:
+            os.kill(os.getpid(), number)
 
-    gc.freeze()  # or the child would close the files of the parent's earlier runs
-    sys.addaudithook(watch)
-    run(folder)
+    def work():
+        gc.freeze()  # or the child would close the files of the parent's earlier runs
+        sys.addaudithook(watch)
+        run(folder)
+
+    (child := multiprocessing.get_context("fork").Process(target=work, daemon=True)).start()
+    return child
+
+
+def copies_while_frozen(stride, folder, run):
+    child, copies = signalled(signal.SIGSTOP, range(0, 10**6, stride), folder, run), []
+    try:
+        while os.waitid(os.P_PID, child.pid, STOPS_OR_ENDS).si_code == os.CLD_STOPPED:
+            copies.append(folder.with_name(f"moment-{len(copies) * stride}"))
+            if folder.exists():
+                shutil.copytree(folder, copies[-1], symlinks=True)
+            os.kill(child.pid, signal.SIGCONT)
+    finally:
+        child.kill()
+        child.join()
+    assert child.exitcode == 0
+    return copies
+
+
+def files(folder):
+    return sorted(path.relative_to(folder) for path in folder.rglob("*"))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -52,19 +81,25 @@ def test_a_run_killed_at_any_moment_resumes_bit_for_bit(
     def run(folder):
         return train(algorithm, rows, output_dir=folder, resume=True, **options).output_dir
 
-    unbroken, states = run(tmp_path / "unbroken"), set()
-    for moment in itertools.count(0, stride):
-        folder = tmp_path / str(moment)
-        child = multiprocessing.get_context("fork").Process(
-            target=killed_at, args=(moment, folder, run)
-        )
-        child.start()
-        child.join()
-        if child.exitcode == 0:
-            break
-        assert child.exitcode == -signal.SIGKILL
+    def assert_resumes():
         states.add((*resuming.checkpoints(folder), any(folder.glob(".draft/*.safetensors"))))
         resuming.assert_identical(run(folder), unbroken)
         assert sorted(os.listdir(folder)) == sorted(os.listdir(unbroken))
+
+    unbroken, folder, states = run(tmp_path / "unbroken"), tmp_path / "run", set()
+    copies = copies_while_frozen(stride, folder, run)
+
+    shutil.rmtree(folder)
+    middle = len(copies) // 2
+    (killed := signalled(signal.SIGKILL, [middle * stride], folder, run)).join()
+    assert killed.exitcode == -signal.SIGKILL
+    assert files(folder) == files(copies.pop(middle))
+    assert_resumes()
+
+    for copy in copies:
+        shutil.rmtree(folder)
+        if copy.exists():
+            copy.rename(folder)
+        assert_resumes()
     saving = {(True,), (1, True), (2, True), (2, 3, True)}  # 2 goes once the model is saved
     assert {(False,), *saving} <= states if stride == 1 else saving & states

@@ -38,6 +38,12 @@ def start(train, model_folder, tmp_path):
     return start
 
 
+@pytest.fixture(scope="module")
+def kept():
+    """Runs that the first case of a test makes, and that its other cases only read."""
+    return {}
+
+
 class Order:
     def __init__(self):
         self.seen = []
@@ -48,19 +54,22 @@ class Order:
 
 
 @pytest.mark.parametrize("stop", range(1, 10))
-def test_no_row_is_skipped_or_repeated_wherever_an_epoch_is_cut(start, tmp_path, stop):
-    unbroken, broken, options = Order(), Order(), {"num_train_epochs": 3, "warmup_steps": 2}
-    start(output_dir=tmp_path / "unbroken", plugins=[unbroken], **options)
+def test_no_row_is_skipped_or_repeated_wherever_an_epoch_is_cut(start, kept, tmp_path, stop):
+    order, broken, options = Order(), Order(), {"num_train_epochs": 3, "warmup_steps": 2}
+    if "epochs" not in kept:
+        run = start(output_dir=tmp_path / "unbroken", plugins=[order], **options)
+        kept["epochs"] = run.output_dir, order.seen
+    unbroken, seen = kept["epochs"]
     start(stop=stop, plugins=[broken], **options)
     run = start(plugins=[broken], **options)
-    assert broken.seen == unbroken.seen
+    assert broken.seen == seen
     assert [line["step"] for line in run.metrics] == list(range(1, 10))
-    resuming.assert_identical(run.output_dir, tmp_path / "unbroken")
+    resuming.assert_identical(run.output_dir, unbroken)
 
 
 @pytest.mark.parametrize("stop", range(1, 6))
 @pytest.mark.parametrize("adapter", [{}, {"use_peft": True}], ids=["full", "lora"])
-def test_rollouts_that_were_not_yet_trained_on_are_kept(start, tmp_path, stop, adapter):
+def test_rollouts_that_were_not_yet_trained_on_are_kept(start, kept, tmp_path, stop, adapter):
     calls = []
 
     def noisy(completion_ids):
@@ -71,11 +80,13 @@ def test_rollouts_that_were_not_yet_trained_on_are_kept(start, tmp_path, stop, a
 
     options = {"reward_funcs": noisy, "num_generations": 2, "max_completion_length": 4, "beta": 0.1}
     options |= {"steps_per_generation": 2, "num_iterations": 2, "max_steps": 6, **adapter}
-    start("grpo", output_dir=tmp_path / "unbroken", **options)
-    unbroken, calls[:] = list(calls), []
+    if (key := ("rollouts", *adapter)) not in kept:
+        run = start("grpo", output_dir=tmp_path / "unbroken", **options)
+        kept[key], calls[:] = (run.output_dir, list(calls)), []
+    unbroken, expected = kept[key]
     start("grpo", stop=stop, **options)
-    resuming.assert_identical(start("grpo", **options).output_dir, tmp_path / "unbroken")
-    assert calls == unbroken
+    resuming.assert_identical(start("grpo", **options).output_dir, unbroken)
+    assert calls == expected
 
 
 @attrs.frozen(kw_only=True)
@@ -187,8 +198,13 @@ def test_a_finished_run_is_reported_and_left_alone(start, capsys):
         ({"resume": False}, "Add --resume"),
     ],
 )
-def test_a_change_is_refused_by_name_and_costs_nothing(start, tmp_path, stop, change, message):
-    start("dpo", PAIRS, stop=stop)
+def test_a_change_is_refused_by_name_and_costs_nothing(
+    start, kept, tmp_path, stop, change, message
+):
+    if ("dpo", stop) not in kept:
+        start("dpo", PAIRS, stop=stop, output_dir=tmp_path / "first")
+        kept["dpo", stop] = tmp_path / "first"
+    shutil.copytree(kept["dpo", stop], tmp_path / "out")
     before = contents(tmp_path / "out")
     if "model" in change:
         change = {"model": tmp_path / "other"}

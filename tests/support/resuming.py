@@ -16,8 +16,9 @@ def signal_at(step, number=signal.SIGTERM):
 
 
 def weights(folder):
-    (file,) = folder.glob("*.safetensors")
-    return safetensors.torch.load_file(file)
+    files = [*folder.glob("*.safetensors")]
+    assert files
+    return {k: v for file in files for k, v in safetensors.torch.load_file(file).items()}
 
 
 def lines(folder):

@@ -9,6 +9,7 @@ import sys
 import threading
 from pathlib import Path
 
+import overheads
 import tiny
 import torch
 from resuming import signal_at
@@ -206,6 +207,7 @@ def train_resumable(folder, output, name, *, stop=None, **more):
 
 
 def main(folder, strategy):
+    overheads.cut()
     cpu_linear.MIN_ELEMENTS = 0  # so that tiny layers run as real ones do
     hardware.has_bf16 = lambda device: True
     for name, case in (CASES | IN_16_BITS).items():
