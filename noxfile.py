@@ -260,11 +260,11 @@ def manual(session: nox.Session) -> None:
 
 @nox.session
 def benchmark(session: nox.Session) -> None:
-    """Speed beside TRL; or `-- curves`, `memory`, `growth`, `data` or `overlap`."""
+    """Speed beside TRL; or `-- curves`, `memory`, `growth`, `data`, `overlap` or `export`."""
     given = session.posargs
-    is_named = given[:1] in (["curves"], ["memory"], ["growth"], ["data"], ["overlap"])
+    is_named = {*given[:1]} & {"curves", "memory", "growth", "data", "overlap", "export"}
     name, *rest = given if is_named else ["speed", *given]
-    install(session, TRL, "matplotlib")
+    install(session, TRL, "matplotlib", "bitsandbytes>=0.50")
     session.run("python", f"tests/benchmarks/{name}.py", *rest)
 
 
