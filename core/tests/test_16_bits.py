@@ -269,8 +269,8 @@ def test_the_tree_is_kept_under_tf32():
     torch.set_float32_matmul_precision("high")
     try:
         with Tf32():
-            assert prepare(tiny.model()).plain_reason is None
-            assert prepare.__wrapped__(tiny.model()).plain_reason is not None
+            assert prepare(tiny.model()).why_no_tree is None
+            assert prepare.__wrapped__(tiny.model()).why_no_tree is not None
         assert torch.get_float32_matmul_precision() == "high"
     finally:
         torch.set_float32_matmul_precision("highest")

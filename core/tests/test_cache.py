@@ -40,7 +40,7 @@ def decode_as(way, monkeypatch, record=replaying):
 def play(episodes, max_rows=8, budget=99, network=NETWORK):
     """An episode is, for each turn, what is added to its history and how much is sampled."""
     numbers = {"version": 0, "max_rows": max_rows, "budget": budget}
-    numbers["decoder"] = decoding.HybridDecoder if network.plain_reason else decoding.TreeDecoder
+    numbers["decoder"] = decoding.HybridDecoder if network.why_no_tree else decoding.TreeDecoder
     sampler = BatchSampler(network, Sampling(stop_ids=frozenset()), precision="fp32", **numbers)
     turns, model = [], network.model
     play.decoder = sampler._decoder

@@ -71,7 +71,7 @@ def kernel(monkeypatch):
         calls = []
         monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
         monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
-        monkeypatch.setattr(varlen, "exists", lambda device: True)
+        monkeypatch.setattr(varlen, "is_available", lambda device: True)
         monkeypatch.setattr(kv_cache, "uses_bag_attention", lambda device: False)
         monkeypatch.setattr(varlen, "_has_gqa", lambda: shares_heads)
         monkeypatch.setattr(
@@ -79,11 +79,11 @@ def kernel(monkeypatch):
             "varlen_attn",
             lambda *a, **k: calls.append(1) or flash(*a, **k, **flaws),
         )
-        varlen.failure.cache_clear()
+        varlen.self_test_failure.cache_clear()
         return calls
 
     yield install
-    varlen.failure.cache_clear()
+    varlen.self_test_failure.cache_clear()
 
 
 def assert_gradient_is_the_plain_one(gradient, **options):
@@ -97,7 +97,7 @@ def assert_gradient_is_the_plain_one(gradient, **options):
 @pytest.mark.parametrize("shares_heads", [True, False], ids=["torch 2.12", "torch 2.11"])
 def test_a_tree_is_one_call_of_the_kernel_for_each_layer(gradient, kernel, shares_heads):
     calls = kernel(shares_heads=shares_heads)
-    assert varlen.failure(CPU, varlen.check_branches, 8) is None
+    assert varlen.self_test_failure(CPU, varlen.check_branches, 8) is None
     calls.clear()
     assert_gradient_is_the_plain_one(gradient)
     assert len(calls) == 2
@@ -108,7 +108,7 @@ def test_a_long_prompts_keys_are_not_kept_for_each_short_branch(gradient, kernel
     calls, model = kernel(), tiny.model()
     rows, plain = [([9, 10] * 20, [20 + n, 30]) for n in range(8)], copy.deepcopy(model)
     expected = tiny.backward(plain, -torch.cat([tiny.logprobs(plain, *r) for r in rows]).mean())
-    assert varlen.failure(CPU, varlen.check_branches, 8) is None
+    assert varlen.self_test_failure(CPU, varlen.check_branches, 8) is None
     calls.clear()
     options = {"precision": "bf16", "gradient_checkpointing": checkpointed}
     _, ours = gradient("sft", [tiny.row(*row) for row in rows], model, **options)
@@ -155,7 +155,7 @@ def test_a_hybrid_with_large_heads_gets_the_kernel_and_its_probe_is_no_fallback(
     assert calls
     assert "FlashAttention" not in notices(run.output_dir)
     assert "fails its check" not in notices(run.output_dir)
-    assert varlen.failure(CPU, varlen.check_branches, 256) is None
+    assert varlen.self_test_failure(CPU, varlen.check_branches, 256) is None
 
 
 def test_a_run_in_fp32_is_told_that_it_does_without_the_kernel(train, kernel):
@@ -189,7 +189,9 @@ def test_torchs_kernel_takes_the_arguments_that_we_give():
 @needs_cuda
 def test_the_real_kernel_gives_the_plain_gradient(gradient):
     has_kernel = torch.cuda.get_device_capability() >= (8, 0)
-    assert (varlen.failure(torch.device("cuda"), varlen.check_branches, 64) is None) == has_kernel
+    assert (
+        varlen.self_test_failure(torch.device("cuda"), varlen.check_branches, 64) is None
+    ) == has_kernel
     assert_gradient_is_the_plain_one(gradient)
 
 

@@ -14,7 +14,7 @@ from scripted import Scripted, varied
 import graftwork as gw
 from graftwork.cli.main import main
 from graftwork.model.run_models import Models
-from graftwork.planning.job import freedom
+from graftwork.planning.job import search_space
 from graftwork.training import preparation
 
 PAIRS = [{"prompt": f"q{n}", "chosen": "yes" * (n + 1), "rejected": "no"} for n in range(4)]
@@ -178,19 +178,19 @@ def test_a_base_in_other_bits_than_the_runs_is_not_taken_for_another(model_folde
         assert found.models[str(model_folder)] == evaluate("sft", PAIRS, model_folder, **options)
 
 
-def test_lots_fill_the_rows_that_were_chosen_for_the_device(model_folder, monkeypatch):
+def test_batches_fill_the_rows_that_were_chosen_for_the_device(model_folder, monkeypatch):
     def counted(completions):
         lots.append(len(completions))
         return [len(completion) for completion in completions]
 
     def on_a_gpu(*arguments):
-        free = freedom(*arguments)
+        free = search_space(*arguments)
         return attrs.evolve(free, start=attrs.evolve(free.start, sampler_rows=128))
 
     options = {"reward_funcs": counted, "num_generations": 72, "max_completion_length": 1}
     lots = []
     usual = evaluate(None, PAIRS + PAIRS[:1], model_folder, **options)
-    monkeypatch.setattr(preparation, "freedom", on_a_gpu)
+    monkeypatch.setattr(preparation, "search_space", on_a_gpu)
     assert evaluate(None, PAIRS + PAIRS[:1], model_folder, **options) == pytest.approx(usual)
     assert lots == [4 * 72, 72, 5 * 72]
 

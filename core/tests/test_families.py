@@ -117,7 +117,7 @@ def test_state_that_the_config_does_not_declare_is_found_by_the_probe():
     model = tiny.model()
     # Far below any tolerance that a comparison of outputs could use.
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out + 1e-9 * out.cumsum(1))
-    assert "would leak between" in prepare(model).plain_reason
+    assert "would leak between" in prepare(model).why_no_tree
 
 
 def test_a_model_that_is_not_causal_is_refused():

@@ -32,7 +32,7 @@ def test_a_model_with_flash_attention_keeps_prefix_sharing(train, family, asked,
     model.config._attn_implementation = asked
     run = train("sft", ROWS, model=model, use_peft=use_peft)
     assert run.model.config._attn_implementation == used
-    assert prepare(run.model).plain_reason is None
+    assert prepare(run.model).why_no_tree is None
     assert model.config._attn_implementation == (asked if use_peft else used)
     assert use_peft or "attn_impl" not in (run.output_dir / "config.json").read_text()
 
@@ -52,7 +52,7 @@ def test_asking_for_flash_attention_needs_no_package(train, model_folder):
 
 def test_the_probe_is_in_fp32_under_a_callers_autocast():
     with torch.autocast("cpu"):
-        assert prepare(tiny.model()).plain_reason is None
+        assert prepare(tiny.model()).why_no_tree is None
 
 
 def adapts_experts(run):
@@ -125,5 +125,5 @@ def test_running_out_of_memory_is_not_taken_for_a_faulty_kernel():
             raise errors.pop()
 
     with pytest.raises(torch.OutOfMemoryError):
-        varlen.failure(torch.device("cpu"), check, 8)
-    assert varlen.failure(torch.device("cpu"), check, 8) is None
+        varlen.self_test_failure(torch.device("cpu"), check, 8)
+    assert varlen.self_test_failure(torch.device("cpu"), check, 8) is None

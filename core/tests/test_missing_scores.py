@@ -40,6 +40,19 @@ def test_a_rollout_that_is_alone_is_compared_with_the_step(train):
     assert line["reward"] == pytest.approx(-2 + 1 / 3)
 
 
+def test_a_group_that_refills_a_batch_is_compared_with_the_whole_step(train):
+    class DropSecond:
+        @gw.hookimpl
+        def graftwork_operate(self, groups):
+            self.reward = groups[0].rollouts[0].reward
+            return groups[:1]
+
+    read, unread, _ = ({"prompt": "a", "script": [own]} for own in ROW["script"])
+    options = {"rollout": Scripted(), "reward_funcs": below_zero, "plugins": [drop := DropSecond()]}
+    train("ppo", [read, read, unread], batch_size=2, **options)
+    assert drop.reward == -2
+
+
 def test_a_group_that_has_no_score_gains_nothing_over_the_others(gradient):
     unread = {"prompt": "b", "script": [([8, 7], 1.0), ([7, 8], 0.0), ([7, 7], 0.0)]}
     options = {"rollout": Scripted(), "batch_size": 2}
@@ -77,6 +90,15 @@ def test_a_reward_that_stays_down_stops_the_run_until_it_is_back(train, tmp_path
         assert resuming.checkpoints(tmp_path / "o") == [4]
     is_up = True
     assert len(train("grpo", rows, **options).metrics) == 6
+
+
+def test_an_outage_is_counted_in_steps_when_several_are_sampled_together(train):
+    def service(trainer_state, completions):
+        return [None if trainer_state.global_step else 1.0] * len(completions)
+
+    options = {"rollout": Scripted(), "reward_funcs": service, "steps_per_generation": 4}
+    with pytest.raises(gw.TrainingError, match="only None in the last 4 steps"):
+        train("grpo", [ROW], max_steps=8, **options)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

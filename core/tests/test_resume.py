@@ -89,6 +89,21 @@ def test_rollouts_that_were_not_yet_trained_on_are_kept(start, kept, tmp_path, s
     assert calls == expected
 
 
+def test_a_kept_sequence_still_names_its_rollout(start):
+    sources = {}
+
+    class Watch:
+        @gw.hookimpl
+        def graftwork_loss(self, batch, step, scores):
+            sources.setdefault(step.number, set()).update(s.source for s in batch.sequences)
+            return gw.Loss({"watched": gw.per_token(scores.logprobs)})
+
+    options = {"reward_funcs": "scripted:varied", "max_completion_length": 2, "num_iterations": 2}
+    start("grpo", stop=1, max_steps=2, plugins=[Watch()], **options)
+    start("grpo", max_steps=2, plugins=[Watch()], **options)
+    assert sources[2] == sources[1] != {""}
+
+
 @attrs.frozen(kw_only=True)
 class CriticOptions:
     experts: object = None

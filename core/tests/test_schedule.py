@@ -51,7 +51,7 @@ def test_a_bound_is_refused_exactly_if_it_cannot_be_kept(span, interval, offset,
 
 @pytest.mark.parametrize("options", [{}, {"num_iterations": 3}, {"sync_interval": 4}])
 def test_by_default_exploring_overlaps_training(options):
-    assert schedule(mode="async", **options).lead > 0
+    assert schedule(mode="async", **options).max_lag > 0
 
 
 @pytest.mark.parametrize(
@@ -65,6 +65,6 @@ def test_by_default_exploring_overlaps_training(options):
 )
 def test_old_turns_are_bounded_by_default_in_a_fixed_schedule(options, bound):
     given = CoreOptions(**options)
-    assert make_schedule(given, brings_old_turns=True).bound == bound
-    assert make_schedule(given, brings_old_turns=False).bound is None
-    assert make_schedule(given, brings_old_turns=True, defaults_version=1).bound is None
+    assert make_schedule(given, brings_old_turns=True).max_staleness == bound
+    assert make_schedule(given, brings_old_turns=False).max_staleness is None
+    assert make_schedule(given, brings_old_turns=True, defaults_version=1).max_staleness is None

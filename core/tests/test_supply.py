@@ -1,6 +1,7 @@
 """Between the tasks and collate: selection, failures, operators and refills."""
 
 import asyncio
+import random
 
 import attrs
 import pytest
@@ -139,6 +140,17 @@ def test_a_selector_chooses_the_rows(train):
     assert found == [(0, 7, 7), (1, 7, 7), (2, 2, 2)]
 
 
+def test_a_selector_can_use_its_rows_as_any_sequence(train):
+    class Ends:
+        @gw.hookimpl
+        def graftwork_select(self, rows):
+            assert len(random.sample(rows, 3)) == 3
+            return [row.columns["n"] for row in (rows[-1], *rows[1:5:2])]
+
+    train("grpo", ROWS, rollout=Scripted(), plugins=[Ends(), watcher := Watcher()], batch_size=3)
+    assert [group.task.index for group in watcher.groups] == [9, 1, 3]
+
+
 @pytest.mark.parametrize("indices", [(1,), (1, 10), (1, -1), (1, 0.5), None])
 def test_a_selector_must_give_as_many_indices_as_were_asked_for(train, indices):
     with pytest.raises(gw.PluginError, match="must return 2 indices"):
@@ -155,7 +167,7 @@ class Episodes:
             await asyncio.sleep(delay)
             return gw.Rollout([await policy.branch(number).sample(task.prompt_ids)], "")
 
-        return await asyncio.gather(*map(episode, range(2), self.delays))
+        return await asyncio.gather(*map(episode, (0, -1), self.delays))
 
 
 def test_an_episodes_samples_do_not_depend_on_which_is_answered_first(train):

@@ -150,8 +150,8 @@ def as_on_cuda(meter, precision):
         mock.patch.object(torch.UntypedStorage, "resize_", resized),
         mock.patch.object(torch.nn.Module, "_apply", moved),
         mock.patch.object(torch, "is_autocast_enabled", side_effect=lambda *_: is_enabled("cpu")),
-        mock.patch.object(varlen, "exists", return_value=precision == "bf16"),
-        mock.patch.object(varlen, "failure", return_value=None),
+        mock.patch.object(varlen, "is_available", return_value=precision == "bf16"),
+        mock.patch.object(varlen, "self_test_failure", return_value=None),
         mock.patch.object(kv_cache, "uses_bag_attention", return_value=False),
         mock.patch.object(
             copies, "alias", side_effect=lambda p: torch.nn.Parameter(p.data, p.requires_grad)

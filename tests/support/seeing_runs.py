@@ -115,7 +115,7 @@ def main(folder, strategy):
     continued, layout = set(), prefixes.Prefix.layout
 
     def watched(self, tree, device):
-        if not isinstance(found := layout(self, tree, device), prefixes.Keeping):
+        if not isinstance(found := layout(self, tree, device), prefixes.PrefixLayout):
             continued.add(name)
         return found
 

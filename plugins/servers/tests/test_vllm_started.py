@@ -105,13 +105,13 @@ def test_it_sleeps_through_each_step_and_wakes_with_the_right_weights(use_peft, 
 
 
 def test_it_decodes_as_many_at_once_as_the_plan_says(in_thread, monkeypatch):
-    freedom = preparation.freedom
+    search_space = preparation.search_space
 
     def as_on_a_gpu(*args):
-        free = freedom(*args)
+        free = search_space(*args)
         return attrs.evolve(free, start=attrs.evolve(free.start, sampler_rows=256))
 
-    monkeypatch.setattr(preparation, "freedom", as_on_a_gpu)
+    monkeypatch.setattr(preparation, "search_space", as_on_a_gpu)
     in_thread.train(batch_size=1, num_generations=66, max_completion_length=1, max_steps=1)
     assert "--max-num-seqs=66" in in_thread.servers[0].command
 

@@ -14,7 +14,7 @@ from graftwork.api.settings import (
     Settings,
 )
 from graftwork.config.resumed import Beginning
-from graftwork.config.schedule import Schedule, make_schedule
+from graftwork.config.schedule import RolloutSchedule, make_schedule
 from graftwork.config.sources import SourceRewards
 from graftwork.data.parsers import prompt_rows
 from graftwork.registry.manager import Plugin
@@ -76,7 +76,7 @@ class Recipe:
         return any(getattr(plugin.target, "brings_old_turns", False) for plugin in self.plugins)
 
     @property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> RolloutSchedule:
         return make_schedule(
             self.settings,
             brings_old_turns=self.brings_old_turns,
@@ -92,13 +92,13 @@ class Recipe:
 
     def hook_settings(self, *, is_explorer: bool = False) -> Settings:
         settings, schedule = self.settings, self.schedule
-        lags = settings.mode != "sync" and schedule.lead > 0
+        lags = settings.mode != "sync" and schedule.max_lag > 0
         is_stale = bool(lags or settings.replay_fraction or self.brings_old_turns)
         return Settings.of(
             settings,
-            on_policy=not is_stale and schedule.span == 1 and not schedule.lead,
+            on_policy=not is_stale and schedule.round_steps == 1 and not schedule.max_lag,
             stale_samples=is_stale,
-            max_staleness=schedule.bound,
+            max_staleness=schedule.max_staleness,
             explores=self.generates and (is_explorer or settings.mode == "sync"),
             only_evaluates=self.only_evaluates,
         )

@@ -55,7 +55,7 @@ def check_sampling(recipe: Recipe, given: Mapping[str, Any]) -> None:
         if reason := no_rows or (not recipe.generates and "there are no reward_funcs"):
             reason = f"{algorithm} does not sample except to evaluate, and {reason}"
             idle |= dict.fromkeys(attrs.fields_dict(SamplingOptions), reason)
-    refuse_idle(idle, given)
+    refuse_unused(idle, given)
     least = recipe.algorithm.min_generations
     least = least(recipe.options) if callable(least) else least
     if settings.num_generations < least:
@@ -170,8 +170,8 @@ def check_options(
         and settings.mode in ("explore", "train")
         and f"a launcher starts both the trainer and the explorer, but mode is {settings.mode}",
     }
-    refuse_idle(idle, given)
-    refuse_idle(
+    refuse_unused(idle, given)
+    refuse_unused(
         dict.fromkeys(_LOCAL_OPTIONS, settings.learner and "a learner plugin holds the model"),
         given,
     )
@@ -204,12 +204,12 @@ def check_hooks(recipe: Recipe, hooks: Hooks, *, is_trained: bool, needs_reward:
                 f"{optimizers[0]} would have no effect: a learner plugin holds the model."
             )
         if optimizers[0].plugin.kind != "optimizer":
-            refuse_idle({"optim": f"{optimizers[0]} supplies the optimiser"}, recipe.given)
+            refuse_unused({"optim": f"{optimizers[0]} supplies the optimiser"}, recipe.given)
     elif any(plugin.kind == "optimizer" for plugin in recipe.plugins):
         raise PluginError(f'The optimizer "{recipe.settings.optim}" lacks graftwork_optimizer.')
     if schedules := hooks.all("graftwork_schedule"):
         idle_names = "lr_scheduler_type", "lr_scheduler_kwargs"
-        refuse_idle(
+        refuse_unused(
             dict.fromkeys(idle_names, f"{schedules[0]} supplies the schedule"), recipe.given
         )
 
@@ -232,7 +232,7 @@ def check_hooks(recipe: Recipe, hooks: Hooks, *, is_trained: bool, needs_reward:
         raise OptionError(f"{name} needs a reward. Give one as --reward_funcs file.py:function.")
 
 
-def refuse_idle(idle: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+def refuse_unused(idle: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     for name, reason in idle.items():
         if reason and name in given:
             raise OptionError(f"{name} would have no effect: {reason}. Remove it.")

@@ -2,8 +2,9 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from math import ceil
+from typing import overload
 
 import attrs
 import numpy as np
@@ -32,7 +33,7 @@ class Part:
         return attrs.evolve(row, source=self.name) if self.name else row
 
 
-class Dataset:
+class Dataset(Sequence[Row]):
     """Rows in an order that depends on nothing but the seed, so any step can be found again."""
 
     def __init__(self, parts: list[Part], *, shuffle: bool, seed: int) -> None:
@@ -84,8 +85,15 @@ class Dataset:
                 parts.setdefault(part.name, []).append(attrs.evolve(part, weight=None))
         return {name: Dataset(own, shuffle=False, seed=self._seed) for name, own in parts.items()}
 
-    def __getitem__(self, index: int) -> Row:
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Row]: ...
+    def __getitem__(self, index: int | slice) -> Row | list[Row]:
         """In the order of `__iter__`."""
+        if isinstance(index, slice):
+            return [self[number] for number in range(len(self))[index]]
+        index += len(self) if index < 0 else 0
         for part in self.parts:
             if 0 <= index < len(part.indices):
                 return part[index]

@@ -19,7 +19,7 @@ from graftwork.online.explorer import groups_of
 from graftwork.online.missing import RewardLog, reward_names
 from graftwork.online.pass_mark import PassMark
 from graftwork.terminal.summary import ACCURACY
-from graftwork.training.preparation import Prepared
+from graftwork.training.preparation import PreparedRun
 
 Place = tuple[str, str]
 """A row's source, and its place there."""
@@ -30,7 +30,7 @@ def places(rows: Iterable[Row]) -> list[Place]:
     return [(row.source, row.place) for row in rows]
 
 
-def check_same_form(runs: Mapping[str, Prepared]) -> None:
+def check_same_form(runs: Mapping[str, PreparedRun]) -> None:
     forms = {any(r.has_conversations for r in run.inputs.all_reports): n for n, run in runs.items()}
     if len(forms) > 1:
         raise OptionError(
@@ -40,8 +40,8 @@ def check_same_form(runs: Mapping[str, Prepared]) -> None:
 
 
 def with_same_rows(
-    runs: list[Prepared], only: Collection[Place] | None, note: Note
-) -> list[Prepared]:
+    runs: list[PreparedRun], only: Collection[Place] | None, note: Note
+) -> list[PreparedRun]:
     """Each with the rows of `only` that all have kept. A task's random numbers follow from its
     index, so they are then the same too."""
 

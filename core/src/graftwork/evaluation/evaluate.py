@@ -37,7 +37,7 @@ from graftwork.processes.group import Processes, join, launched
 from graftwork.run_folder.chat_form import saved_form
 from graftwork.terminal.messages import Notices, say
 from graftwork.terminal.summary import Evaluation, headline
-from graftwork.training.preparation import Prepared, prepare
+from graftwork.training.preparation import PreparedRun, prepare
 
 
 @attrs.frozen
@@ -46,7 +46,7 @@ class _Subject:
 
     name: str
     model: Any
-    run: Prepared
+    run: PreparedRun
     stored: StoredRun | None
     step: int | None = None
     fingerprint: str | None = None
@@ -87,7 +87,7 @@ def evaluate(algorithm: Any = None, /, **options: Any) -> Evaluation:
     if command.save_completions is not None and not recipe.generates:
         raise OptionError("save_completions would have no effect without reward_funcs. Remove it.")
     processes = join(choose_device(launched()), recipe.settings.ddp_timeout)
-    with processes.watched(), TemporaryDirectory() as unused, ExitStack() as stack:
+    with processes.naming_lost_peers(), TemporaryDirectory() as unused, ExitStack() as stack:
         keep = stack.enter_context(completions_file(command.save_completions, processes))
         subjects = [
             _Subject(name, models[name], run, runs[name])
@@ -207,7 +207,7 @@ def _shared_form(models: Mapping[str, Any], given: Mapping[str, Any], note: Note
 
 def _prepare_all(
     recipes: Mapping[str, Recipe], request: Request, processes: Processes, folder: str, note: Note
-) -> dict[str, Prepared]:
+) -> dict[str, PreparedRun]:
     """Finds what is wrong with any model, short of loading it, before the first is evaluated."""
     runs, reports = {}, Notices()
     for name, recipe in recipes.items():
@@ -226,7 +226,7 @@ def _prepare_all(
     return dict(zip(runs, with_same_rows([*runs.values()], request.only, note), strict=True))
 
 
-def _base(run: Prepared, stored: StoredRun, step: int | None) -> _Subject:
+def _base(run: PreparedRun, stored: StoredRun, step: int | None) -> _Subject:
     """With the run's tokenizer and rows, so that its prompts are the same to the token."""
     models, fingerprint = stored.base(run.models)
     source = models.settings.model

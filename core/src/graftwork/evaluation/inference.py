@@ -29,7 +29,7 @@ from graftwork.sampling.overrides import NO_OVERRIDES
 from graftwork.sampling.samplers import ModelSampler, PluginSampler, Sampler, sampling_for
 from graftwork.sampling.streaming import Streamer
 from graftwork.training import setup
-from graftwork.training.preparation import Prepared
+from graftwork.training.preparation import PreparedRun
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class Inference:
     """What `graftwork.inference` gives. Under torchrun, every process makes the same calls."""
 
     def __init__(
-        self, run: Prepared, stored: StoredRun | None, stack: ExitStack, has_tasks: bool
+        self, run: PreparedRun, stored: StoredRun | None, stack: ExitStack, has_tasks: bool
     ) -> None:
         self._run, self._stored, self._stack = run, stored, stack
         self._runner = stack.enter_context(event_loop())
@@ -209,7 +209,7 @@ class Inference:
         greedy: dict[str, Any] = {} if settings.temperature else {"temperature": 1.0, "top_k": 1}
         served = attrs.evolve(settings, sampler_rows=run.choices.sampler_rows, **greedy)
         server = setup.open_sampler(run, served, runner, self._stack)
-        run.processes.channel(timeout=24 * 3600).together(
+        run.processes.channel(timeout=24 * 3600).on_all(
             lambda: run_watched(runner, server.load(folder, 0))
         )
         return server

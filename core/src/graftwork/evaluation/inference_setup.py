@@ -15,7 +15,7 @@ from graftwork.config.convert import build
 from graftwork.config.recipe import Recipe
 from graftwork.config.resolve import option_layers, options_class, resolve, take_options
 from graftwork.config.resumed import Beginning
-from graftwork.config.rules import refuse_idle
+from graftwork.config.rules import refuse_unused
 from graftwork.evaluation.inference import Inference
 from graftwork.evaluation.options import refused
 from graftwork.evaluation.stored_run import StoredRun
@@ -59,7 +59,7 @@ def inference(
             "Name a language model. A reward model can be one of reward_funcs."
         )
     processes = join(choose_device(launched()), settings.ddp_timeout)
-    with processes.watched(), TemporaryDirectory() as spare, ExitStack() as stack:
+    with processes.naming_lost_peers(), TemporaryDirectory() as spare, ExitStack() as stack:
         settings = attrs.evolve(settings, output_dir=settings.output_dir or spare)
         run = prepare(attrs.evolve(recipe, settings=settings), processes, "sample")
         if has_tasks:
@@ -86,7 +86,7 @@ def _recipe(
     idle["output_dir"] = "" if sampler else "only a sampler writes there, and there is none"
     idle |= dict.fromkeys(() if has_tasks else _OF_TASKS, "there is no dataset")
     idle |= dict.fromkeys(_OF_WEIGHTS if sampler else (), "the sampler holds the weights")
-    refuse_idle(idle, given)
+    refuse_unused(idle, given)
 
     usual = {**defaults, **(stored.options(None, given) if stored else {})}
     if "load_in_4bit" in given:
@@ -97,7 +97,7 @@ def _recipe(
         None, *layers, only_evaluates=True, presets=usual, beginning=Beginning(day=day)
     )
     if not recipe.is_rewarded and not recipe.settings.plugins:
-        refuse_idle(dict.fromkeys(_OF_REWARDS, "there are no reward_funcs"), given)
+        refuse_unused(dict.fromkeys(_OF_REWARDS, "there are no reward_funcs"), given)
     if sampler is not None:
         settings = attrs.evolve(recipe.settings, sampler=sampler.name)
         recipe = attrs.evolve(recipe, plugins=[*recipe.plugins, sampler], settings=settings)

@@ -22,11 +22,11 @@ from graftwork.run_folder.checkpoints import verify_state
 from graftwork.run_folder.manifest import verify_model
 from graftwork.run_folder.weights import stored_names
 from graftwork.training import setup
-from graftwork.training.preparation import Prepared
+from graftwork.training.preparation import PreparedRun
 
 
 def measure(
-    run: Prepared,
+    run: PreparedRun,
     model: Any,
     stored: StoredRun | None,
     runner: asyncio.Runner,
@@ -38,9 +38,9 @@ def measure(
     """Also fills a `breakdown`, and refuses a model that lacks the `fingerprint`."""
     outcomes: list[Outcome] = []
 
-    def keep_lot(lot: list[Outcome]) -> None:
-        keep(lot)
-        outcomes.extend(lot)
+    def keep_batch_outcomes(finished: list[Outcome]) -> None:
+        keep(finished)
+        outcomes.extend(finished)
 
     with ExitStack() as stack:
         for parameter in () if is_name(model) else model.parameters():  # loading may freeze them
@@ -59,7 +59,9 @@ def measure(
         weights = SharedWeights(learner)
         explorer = setup.build_explorer(run, weights, runner) if learner.can_sample else None
         generation = setup.build_generation_eval(run, explorer, setup.new_reward_log(run))
-        generation = generation and attrs.evolve(generation, keep=keep_lot, draws_bar=True)
+        generation = generation and attrs.evolve(
+            generation, keep=keep_batch_outcomes, draws_bar=True
+        )
         for plugin in run.recipe.plugins:
             plugin.state, plugin.resources = {}, {}
         setup.start_plugins(run, learner.score, stack)
@@ -76,7 +78,7 @@ def measure(
     return metrics
 
 
-def check_model(run: Prepared, model: Any) -> None:
+def check_model(run: PreparedRun, model: Any) -> None:
     """What can be found wrong with it without reading its weights."""
     loader = run.models.loader
     if loader.head(model) != LANGUAGE and run.models.declared["policy"].num_labels is None:
@@ -90,19 +92,23 @@ def check_model(run: Prepared, model: Any) -> None:
             raise ModelError(f"{model} has no weights. Give the folder of a saved model.")
 
 
-def _reference(run: Prepared, models: Models, stored: StoredRun | None) -> str:
+def _reference(run: PreparedRun, models: Models, stored: StoredRun | None) -> str:
     """Its fingerprint, unless it is the same for every model."""
     if run.models.declared.get("reference") != REFERENCE:
         return ""
-    return models.given if stored is None else stored.reference_fingerprint or str(stored.path)
+    return (
+        models.policy_fingerprint
+        if stored is None
+        else stored.reference_fingerprint or str(stored.path)
+    )
 
 
-def _is_own(run: Prepared, stored: StoredRun | None) -> bool:
+def _is_own(run: PreparedRun, stored: StoredRun | None) -> bool:
     return stored is not None and stored.record["algorithm"] == run.recipe.plugins[0].name
 
 
 def _as_in_the_run(
-    run: Prepared, model: Path, stored: StoredRun
+    run: PreparedRun, model: Path, stored: StoredRun
 ) -> tuple[list[str], dict[str, Any] | None]:
     """The other models that the run changed, and its plugins' states. Those are `None` if it has
     not kept them, so that the loss would not be the one that it logged."""
@@ -127,7 +133,7 @@ def _as_in_the_run(
     return changed, states or {}
 
 
-def _load(run: Prepared, model: Any, stored: StoredRun | None) -> tuple[Models, dict[str, Any]]:
+def _load(run: PreparedRun, model: Any, stored: StoredRun | None) -> tuple[Models, dict[str, Any]]:
     declared, is_classifier = dict(run.models.declared), run.models.loader.head(model) != LANGUAGE
     check_model(run, model)
     if not is_classifier and declared["policy"].num_labels is not None:

@@ -113,7 +113,11 @@ class StoredRun:
                 self.record, source, models, is_policy=is_policy
             )
             model = start.load(notify)["policy"]
-        if same_quantisation and self.reference_fingerprint not in (None, "", start.given):
+        if same_quantisation and self.reference_fingerprint not in (
+            None,
+            "",
+            start.policy_fingerprint,
+        ):
             raise ModelError(f"{what} has changed: {source} now has different weights.\n{remedy}")
         notify(f"The reference is {source}, as at the start of the run.")
         return model
@@ -163,7 +167,7 @@ class StoredRun:
 
 def check_base(models: Models, fingerprint: str | None) -> None:
     """Once they are loaded."""
-    if fingerprint not in (None, models.given):
+    if fingerprint not in (None, models.policy_fingerprint):
         source = models.settings.model
         raise ModelError(
             f"The run's base model has changed: {source} now has different weights.\n{_NO_BASE}"

@@ -189,7 +189,7 @@ class Sharded(Engine):
         scorer.through, scorer.in_lockstep = shards, True
         self.policy = Network(shards.originals["policy"], like=scorer.networks["policy"])
         for network in scorer.networks.values():
-            network.most_calls = lambda calls: max(scorer.processes.gather(calls))
+            network.max_over_ranks = lambda calls: max(scorer.processes.gather(calls))
             if shards.dtype is not None:  # it expects fp32 weights
                 network.cpu_linear = None
 
@@ -258,7 +258,7 @@ class Sharded(Engine):
             finally:
                 processes.gather("")
 
-        processes.together(take_part)
+        processes.on_all(take_part)
 
     def release(self) -> Any:
         if not self._gives_policy_back:

@@ -64,7 +64,7 @@ class LocalLearner:
         self.processes, self.device = self._scorer.processes, self._scorer.device
         self.router_coefficient = router_coefficient
         self.can_sample = sampler is not None
-        self.has_small_weights = is_adapted(engine.policy.model)
+        self.is_adapter = is_adapted(engine.policy.model)
         self.models: Mapping[str, ModelInfo] = {
             name: ModelInfo(
                 is_trained=network.is_trained,
@@ -146,7 +146,7 @@ class LocalLearner:
                     if learns:
                         with failure.held(unless=engine.communicates_in_backward(last=last)):
                             engine.backward(total * self._scale.value if self._scale else total)
-        self.processes.together(failure.reraise)
+        self.processes.on_all(failure.reraise)
 
     def gradient_norm(self) -> float:
         return self._engine.norm(self._scale.value if self._scale else 1)
@@ -155,7 +155,7 @@ class LocalLearner:
         return self._scale is not None and self._scale.lower()
 
     def use_less_memory(self, longest: int, tokens: int) -> str | None:
-        savings = self._scorer.savings.more(longest, tokens, self._fixed)
+        savings = self._scorer.savings.escalated(longest, tokens, self._fixed)
         if savings is not None:
             self._scorer.use(savings)
         return None if savings is None else str(savings)
@@ -242,7 +242,7 @@ class LocalLearner:
         self._released = self._engine.release()
 
     def _dtype(self, name: str) -> torch.dtype:
-        usual = "fp32" if self.has_small_weights else self._scorer.precision
+        usual = "fp32" if self.is_adapter else self._scorer.precision
         return DTYPES[usual if name == "auto" else name]
 
     def _write_model(
@@ -258,7 +258,7 @@ class LocalLearner:
                     model, folder, dtype, read if weights else None, tokenizer=tokenizer
                 )
 
-        with self._engine.gathered(trained_only=True) if self.has_small_weights else nullcontext():
+        with self._engine.gathered(trained_only=True) if self.is_adapter else nullcontext():
             self._engine.on_main_reading(write)
 
 

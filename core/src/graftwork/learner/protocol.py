@@ -49,7 +49,7 @@ class Learner(Protocol):
     router_coefficient: float
     """The weight of a mixture of experts' load-balancing loss."""
     can_sample: bool
-    has_small_weights: bool
+    is_adapter: bool
     """Whether what it publishes is an adapter's size, so that several versions may be kept."""
     finish_may_fail: bool
     """Whether the model has to be fetched, so that a checkpoint should be saved first."""

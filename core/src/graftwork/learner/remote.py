@@ -42,7 +42,7 @@ class RemoteLearner:
     unsupported_scores: Collection[str] = ("entropy", "greedy", "logits")
     router_coefficient = 0.0
     can_sample = False
-    has_small_weights = True
+    is_adapter = True
     finish_may_fail = True
     description = "on the learner."
 

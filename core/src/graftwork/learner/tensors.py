@@ -118,7 +118,7 @@ def _write(
                 tensor = entries[name][1]()
                 if rank == processes.rank:
                     own[name] = tensor.cpu().contiguous()
-        processes.together(partial(write, own, first + processes.rank))
+        processes.on_all(partial(write, own, first + processes.rank))
     return {name: file for file, group in zip(files, groups, strict=True) for name in group}
 
 

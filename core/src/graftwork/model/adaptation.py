@@ -218,7 +218,7 @@ def _why_not_experts(model: Any, config: Any, is_served: bool, is_sampled: bool)
         return "PEFT cannot adapt them while they are quantised"
     if not targets.fused_experts(model):
         return None
-    if setting := targets.bars_experts(config):
+    if setting := targets.expert_obstacle(config):
         return f"PEFT cannot adapt them with {setting}"
     if is_served:
         return (

@@ -15,7 +15,7 @@ from graftwork.api.errors import OptionError
 from graftwork.model import heads
 from graftwork.model.heads import head_of
 from graftwork.model.multimodal import backbone_of
-from graftwork.model.targets import ALL_LINEAR, bars_experts
+from graftwork.model.targets import ALL_LINEAR, expert_obstacle
 
 ORIGIN = "adapter_origin.json"
 
@@ -54,7 +54,7 @@ def acts_on_input(config: Any) -> bool:
 def reads_base(config: Any) -> bool:
     """Whether an adapter needs its base's values to be set up, as DoRA and PiSSA do."""
     is_lora = config.peft_type.value == "LORA"
-    return not is_lora or bool(bars_experts(config) or config.modules_to_save)
+    return not is_lora or bool(expert_obstacle(config) or config.modules_to_save)
 
 
 def unwrapped(model: Any) -> Any:

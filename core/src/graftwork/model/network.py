@@ -67,7 +67,7 @@ class Network(nn.Module):
             model, whole_layers=like.casts.whole_layers if like else whole_layers
         )
         self.savings = Savings()
-        self.plain_reason: str | None = like.plain_reason if like else None
+        self.why_no_tree: str | None = like.why_no_tree if like else None
         """Why the prefix tree is not exact for this model, if it is not."""
         self.keeps_prefixes: bool = like.keeps_prefixes if like else False
         """Whether each layer attends once, so that its keys can be kept for a later pass."""
@@ -78,7 +78,7 @@ class Network(nn.Module):
         self._tower_casts: Casts | None = None
         self.dropout: Dropout | None = None
         """The adapter's dropout, applied only in passes that have a gradient."""
-        self.most_calls: Callable[[int], int] | None = None
+        self.max_over_ranks: Callable[[int], int] | None = None
         """Under FSDP, where all ranks must make equally many calls: the maximum over ranks."""
         self.cpu_linear: CpuLinear | None = None
         """None during the probe, which needs torch's own rounding, and while decoding."""
@@ -119,7 +119,7 @@ class Network(nn.Module):
     @property
     def decodes_as_tree(self) -> bool:
         # With longrope, cached keys go stale when a row grows past the switch.
-        return self.plain_reason is None and self.rope_switch is None
+        return self.why_no_tree is None and self.rope_switch is None
 
     @property
     def is_trained(self) -> bool:
@@ -288,12 +288,12 @@ class Network(nn.Module):
         hidden, routers, offset = [], [], 0
         nodes: dict[int, Indices] = {}
         calls = self._group_into_calls(paths, budget)
-        if self.most_calls is not None and not self.decodes_as_tree:
-            calls += [[]] * (self.most_calls(len(calls)) - len(calls))
+        if self.max_over_ranks is not None and not self.decodes_as_tree:
+            calls += [[]] * (self.max_over_ranks(len(calls)) - len(calls))
         for call in calls:
             call_paths = [paths[index] for index in call] or [(0,)]
             own = changes and [changes[index] for index in call]
-            if self.plain_reason is not None:
+            if self.why_no_tree is not None:
                 output, call_nodes = self._run_rows(call_paths, own, inputs)
             elif own:
                 tree = build_tree(call_paths, share=False)
@@ -330,7 +330,7 @@ class Network(nn.Module):
             width = len(paths[calls[-1][0]]) if calls else 0
             crosses_switch = length <= (self.rope_switch or 0) < width
             fits = bool(calls) and not crosses_switch
-            if fits and self.plain_reason is not None:
+            if fits and self.why_no_tree is not None:
                 fits = (len(calls[-1]) + 1) * width <= budget and length >= 0.75 * width
             if not fits:
                 calls.append([])

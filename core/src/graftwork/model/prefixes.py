@@ -52,11 +52,11 @@ class Prefix:
             if path[:size] == self.path
         )
         if tree.given == [self.path] or (self.in_lockstep and (is_last or not self.done)):
-            return Keeping(self, tree, device, nodes)
-        return _Continuing(self.originals if is_last else self.kept, tree, device, nodes)
+            return PrefixLayout(self, tree, device, nodes)
+        return _SuffixLayout(self.originals if is_last else self.kept, tree, device, nodes)
 
 
-class Keeping(TreeLayout):
+class PrefixLayout(TreeLayout):
     """A call that computes the prefix."""
 
     def __init__(self, prefix: Prefix, tree: Tree, device: torch.device, nodes: np.ndarray) -> None:
@@ -93,7 +93,7 @@ def _add_collected(leaf: Tensor, nodes: Tensor, gradient: Tensor) -> Tensor:
     return gradient.index_add(2, nodes, collected.transpose(0, 1)[None])
 
 
-class _Continuing(TreeLayout):
+class _SuffixLayout(TreeLayout):
     """A call that runs only what follows the prefix."""
 
     def __init__(

@@ -16,7 +16,7 @@ from graftwork.model.cpu_linear import CpuLinear
 from graftwork.model.hardware import in_full_fp32, is_out_of_memory
 from graftwork.model.media import Embedder, TwoWay
 from graftwork.model.network import Network
-from graftwork.model.prefixes import Keeping, Prefix
+from graftwork.model.prefixes import Prefix, PrefixLayout
 from graftwork.model.scorer import Scorer
 from graftwork.model.tree import build_tree
 
@@ -47,9 +47,9 @@ def prepare(model: Any, *, classifier: bool = False) -> Network:
             "causal, so its scores would be wrong.\nUse a decoder-only transformers model."
         )
     if needs_own_forward(model):
-        network.plain_reason = "its adapter acts on whole rows"
+        network.why_no_tree = "its adapter acts on whole rows"
     else:
-        network.plain_reason = _config_reason(network.config) or _probe_reason(network)
+        network.why_no_tree = _config_reason(network.config) or _probe_reason(network)
     network.cpu_linear = CpuLinear(model)
     return network
 
@@ -67,7 +67,7 @@ def add_embedder(network: Network, processor: Processor, *, is_fixed: bool) -> N
             unwrapped(network.model).base_model(**on_device, use_cache=False)
         (sample,) = media_in(ids).values()
         embedder = network.embedder = Embedder(processor, sample, is_fixed)
-        ways: Iterable[TwoWay] = get_args(TwoWay) if network.plain_reason is None else ["no"]
+        ways: Iterable[TwoWay] = get_args(TwoWay) if network.why_no_tree is None else ["no"]
         errors: dict[TwoWay, float] = {}
         for embedder.two_way in () if needs_own_forward(network.model) else ways:
             errors[embedder.two_way] = _error(network.states([ids], len(ids)).hidden, outputs[0])
@@ -149,7 +149,7 @@ def _probe_reason(network: Network) -> str | None:
     try:
         with torch.enable_grad():
             tree, prefix = build_tree(PROBE_PATHS), Prefix(PROBE_PATHS[0][:1], 1, in_lockstep=True)
-            layout = Keeping(prefix, tree, network.device, tree.paths[0][:1])
+            layout = PrefixLayout(prefix, tree, network.device, tree.paths[0][:1])
             hidden = network.run_tree(tree, layout)[0].last_hidden_state[0]
             attends_once = {*layout.calls.values()} == {1}
             sibling = hidden[tree.paths[1][-1]]

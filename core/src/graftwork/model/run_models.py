@@ -75,9 +75,9 @@ class Models:
     """The processes among which the weights will be sharded."""
     has_media: bool = False
     """Whether images will pass through the towers."""
-    starts: dict[str, str] = attrs.field(factory=dict)
+    fingerprints: dict[str, str] = attrs.field(factory=dict)
     """A fingerprint of each model as it was given. A resumed run must be given the same."""
-    given: str = ""
+    policy_fingerprint: str = ""
     """The whole of the policy's fingerprint, even if it is a model object trained in place."""
     snapshots: set[str] = attrs.field(factory=set, init=False)
     """The models that began as copies of the policy."""
@@ -99,7 +99,10 @@ class Models:
             is_same = spec.source is None and head_for(spec) == head_for(declared["policy"])
             if name != "policy" and is_same:
                 self.snapshots.add(name)
-                models[name], self.starts[name] = snapshot(models["policy"]), self.given
+                models[name], self.fingerprints[name] = (
+                    snapshot(models["policy"]),
+                    self.policy_fingerprint,
+                )
             else:
                 models[name] = self._load(name, spec, notify)
                 if name != "policy" and spec.source is None and not self.shards:
@@ -160,9 +163,9 @@ class Models:
             multimodal.freeze_towers(adapters.unwrapped(model))
         # Quantised weights count through the fingerprint of their files.
         stored = adapters.origin_of(model).fingerprint if hasattr(model, "hf_quantizer") else None
-        self.starts[name] = fingerprint(model, frozen_only=in_place) + (stored or "")
+        self.fingerprints[name] = fingerprint(model, frozen_only=in_place) + (stored or "")
         if name == "policy":
-            self.given = fingerprint(model) + (stored or "")
+            self.policy_fingerprint = fingerprint(model) + (stored or "")
         if name == "policy" and version > 1:
             missing = missing_ids(model, self.encoder, self.rows)
             self.new_ids = sorted({*self.new_ids, *missing, *self._tokenizers_additions()})

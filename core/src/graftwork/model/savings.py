@@ -31,7 +31,7 @@ class Savings:
         """With room for larger passes, the head takes larger chunks, up to this many times."""
         return min(max((self.microbatch_tokens or 0) // BUDGET, 1), 4)
 
-    def more(self, longest: int, tokens: int, fixed: Collection[str]) -> "Savings | None":
+    def escalated(self, longest: int, tokens: int, fixed: Collection[str]) -> "Savings | None":
         """With the cheapest further saving, for a step of `tokens` and its `longest` example."""
         in_pass = min(self.microbatch_tokens or BUDGET, tokens)
         tile = min(self.mlp_tile_tokens or longest, longest)

@@ -82,7 +82,7 @@ class Scorer(nn.Module):
         self, examples: Iterable[Iterable[Sequence]], *, shared: bool = True
     ) -> list[list[int]]:
         """This process's micro-batches, within the token budget. Some may be empty."""
-        shared = shared and all(network.plain_reason is None for network in self.networks.values())
+        shared = shared and all(network.why_no_tree is None for network in self.networks.values())
         paths = [[path for s in example for path in all_paths(s)] for example in examples]
         is_free = self.savings.microbatch_tokens is None and self.device.type == "cpu"
         budget = least_budget(paths, shared=shared) if is_free else self.budget
@@ -99,7 +99,7 @@ class Scorer(nn.Module):
             "this model's KV cache cannot be reused": not network.keeps_prefixes,
         }
         reason = next(filter(reasons.get, reasons), None)
-        if prefix and reason and network.plain_reason is None:
+        if prefix and reason and network.why_no_tree is None:
             network.notify(f"A shared prompt is recomputed in each micro-batch, since {reason}.")
         return None if reason else prefix
 

@@ -65,7 +65,7 @@ def has_quantised_experts(model: Any) -> bool:
     return fused and not fused_experts(model)
 
 
-def bars_experts(config: Any) -> str | None:
+def expert_obstacle(config: Any) -> str | None:
     """The setting with which PEFT cannot adapt fused experts, if the config has one."""
     if config.peft_type.value != "LORA":
         return str(config.peft_type.value)

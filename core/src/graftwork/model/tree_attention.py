@@ -40,7 +40,9 @@ class TreeLayout:
         self.known = np.setdiff1d(np.arange(len(tree.ids)), self.nodes, assume_unique=True)
         self._order = put(np.argsort(np.concatenate([self.known, self.nodes])), device)
         self._blocks: dict[int | None, _Blocks] = {}
-        self._varlen = varlen.Branches(self._branches, device) if varlen.exists(device) else None
+        self._varlen = (
+            varlen.Branches(self._branches, device) if varlen.is_available(device) else None
+        )
         self.fallback: str | None = None
         self.two_way: tuple[Indices, bool] | None = None
         """For images that attend both ways: the last node that each node sees, and whether that
@@ -54,7 +56,7 @@ class TreeLayout:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, kernel: Kernel) -> Tensor:
         """The queries are those of `nodes`, and the keys those of the whole tree."""
         ahead = self._ahead(kernel)
-        if self._varlen is not None and varlen.takes(value):
+        if self._varlen is not None and varlen.accepts(value):
             reason = (
                 "this model's image tokens use bidirectional attention"
                 if ahead is not None

@@ -26,13 +26,13 @@ _MOST_COPIES = 4
 Check = Callable[[torch.device, Kernel, int], None]
 
 
-def exists(device: torch.device) -> bool:
+def is_available(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def takes(value: Tensor) -> bool:
+def accepts(value: Tensor) -> bool:
     """A run in fp32 is told so once, and a probe in fp32 is no fallback."""
-    return exists(value.device) and value.dtype != torch.float32
+    return is_available(value.device) and value.dtype != torch.float32
 
 
 def obstacle(query: Tensor, value: Tensor, kernel: Kernel, check: Check) -> str | None:
@@ -42,11 +42,11 @@ def obstacle(query: Tensor, value: Tensor, kernel: Kernel, check: Check) -> str 
         return "FlashAttention has no soft cap and no sinks"
     if size != value.shape[-1] or size % 8 or size > 256:
         return "FlashAttention does not take heads of this size"
-    return failure(query.device, check, size)
+    return self_test_failure(query.device, check, size)
 
 
 @cache
-def failure(device: torch.device, check: Check, size: int) -> str | None:
+def self_test_failure(device: torch.device, check: Check, size: int) -> str | None:
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         return "FlashAttention needs an Ampere GPU or a later one"
     try:

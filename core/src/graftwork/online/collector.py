@@ -157,7 +157,7 @@ class GroupCollector:
             self.source.order(tasks.add(count - len(tasks.pending), step, attempt))
         taken = tasks.take(count)
         # In place of the tasks that this round took from later ones.
-        self.source.order_ahead(step.number - 1 + self._schedule.span, now)
+        self.source.order_ahead(step.number - 1 + self._schedule.round_steps, now)
         outcomes, logged, is_current = self.source.take(taken, step, version)
         groups = groups_of(outcomes)
         sampled.groups += groups
@@ -165,7 +165,7 @@ class GroupCollector:
         sampled.failures += [f"{o.task.row.place}: {o.failure}" for o in outcomes if not o.rollouts]
         sampled.is_fresh &= is_current
         if self._reward_log.is_filled:
-            groups = with_step_means(groups, self._reward_log.weights)
+            groups = with_step_means(groups, sampled.groups, self._reward_log.weights)
         if not self._may_be_stale:
             return groups
         turns = (turn for group in groups for rollout in group.rollouts for turn in rollout.turns)
@@ -197,7 +197,7 @@ class GroupCollector:
             if not self._has_reported_failure:
                 self._notify(f"A task failed; `groups/failed` counts them. {failures[0]}")
             self._has_reported_failure = True
-        self._outages.check(sampled.groups, step.total)
+        self._outages.check(sampled.groups, self._settings.steps_per_generation, step.total)
 
         for name in reward_names(rollouts):
             notice = (
@@ -214,7 +214,9 @@ class GroupCollector:
 
     def _tell_if_lasting(self, notice: str, applies: bool, step: Step) -> None:
         self._rounds_without[notice] = self._rounds_without[notice] + 1 if applies else 0
-        if self._rounds_without[notice] >= min(PATIENCE, ceil(step.total / self._schedule.span)):
+        if self._rounds_without[notice] >= min(
+            PATIENCE, ceil(step.total / self._schedule.round_steps)
+        ):
             self._notify(notice)
 
 

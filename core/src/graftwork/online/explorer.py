@@ -52,7 +52,7 @@ class _TaskPolicy:
         self._max_tokens, self._encoder = max_tokens, encoder
 
     def branch(self, key: int) -> "_TaskPolicy":
-        seed = [*self._seed, _BRANCH, key]
+        seed = [*self._seed, _BRANCH, key % 2**64 if key < 0 else key]  # as `hash` may give
         return _TaskPolicy(self._sample, seed, self._max_tokens, self._encoder)
 
     async def sample(

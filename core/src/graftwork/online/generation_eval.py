@@ -76,9 +76,9 @@ class GenerationEval:
         return groups
 
     def _generate(self, step: Step, version: int, metrics: MetricAccumulator) -> list[Outcome]:
-        """In lots that keep the sampler full, so that a reward's mistake does not wait for all."""
+        """In batches that keep the sampler full, so that a reward's mistake shows early."""
         settings, total = self.settings, len(self.rows)
-        fills = 4 if settings.rollout is None else 1  # a lot's environments all live at once
+        fills = 4 if settings.rollout is None else 1  # a batch's environments all live at once
         rows = max(4 * max(settings.sampler_rows, 64), fills * self.sampler_rows)
         size = ceil(rows * self.explorer.processes.count / settings.num_generations)
         outcomes: list[Outcome] = []
@@ -86,9 +86,11 @@ class GenerationEval:
             for first in range(0, total, size):
                 numbers = range(total)[first : first + size]
                 tasks = [Task(n, self.rows[n], index=n) for n in numbers]
-                lot, logged = self.explorer.explore(tasks, step, version, partial(advance, numbers))
-                self.keep(lot)
-                outcomes += lot
+                finished, logged = self.explorer.explore(
+                    tasks, step, version, partial(advance, numbers)
+                )
+                self.keep(finished)
+                outcomes += finished
                 metrics.extend(logged)
         return outcomes
 
@@ -115,14 +117,14 @@ def _log_for(source: str, metrics: MetricAccumulator, name: str, value: float) -
 
 @contextmanager
 def _progress(total: int, draws_bar: bool) -> Iterator[Callable[[range, float], None]]:
-    """Gives a function to call with a lot's numbers, and the share of it that is done."""
+    """Gives a function to call with a batch's numbers, and the share of it that is done."""
     start = shown = time.monotonic()
     end: float | None = None
 
-    def advance(lot: range, share: float) -> None:
+    def advance(numbers: range, share: float) -> None:
         nonlocal shown, end
-        done, now = lot.start + round(share * len(lot)), time.monotonic()
-        if share == 1:  # a lot's tasks end in bursts, so a part of one says little of the pace
+        done, now = numbers.start + round(share * len(numbers)), time.monotonic()
+        if share == 1:  # a batch's tasks end in bursts, so a part of one says little of the pace
             end = start + (now - start) * total / done
         text = f"held-out task {done:,}/{total:,}"
         if end is not None and end > now:

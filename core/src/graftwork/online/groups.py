@@ -16,11 +16,11 @@ from graftwork.api.errors import ModelError
 from graftwork.api.hookspecs import Notify
 from graftwork.api.records import Example, Group, Rollout, Step, Task
 from graftwork.api.settings import CoreOptions
-from graftwork.config.schedule import Schedule
+from graftwork.config.schedule import RolloutSchedule
 from graftwork.metrics import MetricAccumulator
 from graftwork.online.explorer import Explorer, OnProgress, Sample
-from graftwork.online.tasks import Lot, Tasks
-from graftwork.online.weight_sync import Publisher, Weights
+from graftwork.online.tasks import TaskBatch, Tasks
+from graftwork.online.weight_sync import Publisher, SamplerWeights
 from graftwork.processes import signals
 from graftwork.processes.group import Processes
 from graftwork.processes.watchdog import Watchdog
@@ -43,7 +43,7 @@ class InProcessExplorer:
     def __init__(
         self,
         explorer: Explorer,
-        weights: Weights,
+        weights: SamplerWeights,
         runner: asyncio.Runner,
         processes: Processes,
         settings: CoreOptions,
@@ -60,7 +60,7 @@ class InProcessExplorer:
         logged, rank, ranks = MetricAccumulator(), self.processes.rank, self._weights.ranks
         share, step = tasks[rank::ranks] if rank < ranks else [], attrs.evolve(step, log=logged.log)
         with self._weights.sampler(version) as sampler:
-            shares = self._patient.together(
+            shares = self._patient.on_all(
                 lambda: self._explore(share, step, sampler.sample, on_progress) if share else {}
             )
         found = {number: fields for share in shares for number, fields in share.items()}
@@ -72,7 +72,11 @@ class InProcessExplorer:
         self, tasks: list[Task], step: Step, sample: Sample, on_progress: OnProgress | None
     ) -> dict[int, dict[str, Any]]:
         """By task number, each outcome without its task, which every process has."""
-        explorer, run, watchdog = self._explorer, self._runner.run, Watchdog(self._patient.share)
+        explorer, run, watchdog = (
+            self._explorer,
+            self._runner.run,
+            Watchdog(self._patient.raise_in_others),
+        )
 
         def explore() -> list[Outcome]:
             outcomes = run(watchdog.awaiting(explorer.roll_out(tasks, step, sample, on_progress)))
@@ -117,11 +121,11 @@ class OutcomeNote:
 
 
 def make_order(
-    lot: Lot, version: int, weights: Path, lineage: int, states: dict[str, Any]
+    task_batch: TaskBatch, version: int, weights: Path, lineage: int, states: dict[str, Any]
 ) -> Order:
     """Its note has the `Publisher`'s folder and lineage, and the `Explorer`'s states."""
     note = json.dumps({"weights": str(weights), "lineage": lineage, "states": codec.pack(states)})
-    return Order(tasks=tuple(lot.tasks), step=lot.step, version=version, note=note)
+    return Order(tasks=tuple(task_batch.tasks), step=task_batch.step, version=version, note=note)
 
 
 @attrs.define
@@ -131,7 +135,7 @@ class InProcessGroups:
 
     explorer: InProcessExplorer
     publisher: Publisher
-    schedule: Schedule
+    schedule: RolloutSchedule
 
     def is_due_early(self, start: int, step: Step) -> bool:
         """Whether the round after `start` steps needs the weights that the trainer has now."""
@@ -140,7 +144,7 @@ class InProcessGroups:
     def begin_step(self, step: Step, start: int) -> None:
         """The next round to be collated follows `start` steps."""
 
-    def order(self, lot: Lot) -> None:
+    def order(self, task_batch: TaskBatch) -> None:
         """Announce tasks that `take` will ask for."""
 
     def order_ahead(self, start: int, step: Step) -> None:
@@ -202,11 +206,11 @@ class BufferedGroups(InProcessGroups):
             self._has_begun = True
             self._ask(lambda buffer: buffer.begin(step.number - 1))
 
-    def order(self, lot: Lot) -> None:
-        if lot.tasks:
-            version, weights = self.schedule.version(lot.step - 1), self.publisher
+    def order(self, task_batch: TaskBatch) -> None:
+        if task_batch.tasks:
+            version, weights = self.schedule.version(task_batch.step - 1), self.publisher
             states = self.explorer.states()
-            order = make_order(lot, version, weights.folder, weights.lineage, states)
+            order = make_order(task_batch, version, weights.folder, weights.lineage, states)
             self._ask(lambda buffer: buffer.order(order))
 
     def take(self, tasks: list[Task], step: Step, version: int) -> Explored:
@@ -262,13 +266,13 @@ class RemoteGroups(BufferedGroups):
         if start < step.total:
             if is_first or version % self.schedule.interval == 0:
                 self.publisher.publish(version)
-            for lot in self.tasks.pending_lots() if is_first else ():
-                self.order(lot)
+            for task_batch in self.tasks.pending_batches() if is_first else ():
+                self.order(task_batch)
             self.order_ahead(start, step)
 
     def order_ahead(self, start: int, step: Step) -> None:
-        for lot in self.tasks.ahead(start, step.number - 1, step):
-            self.order(lot)
+        for task_batch in self.tasks.ahead(start, step.number - 1, step):
+            self.order(task_batch)
 
     def _outcomes(self, tasks: list[Task], step: Step, version: int) -> dict[int, Outcome]:
         found: dict[int, Outcome] = {}
@@ -282,7 +286,7 @@ class RemoteGroups(BufferedGroups):
         found |= self._ask(look)
         since = time.monotonic()
         while len(found) < len(tasks):
-            self.explorer.processes.together(signals.check)
+            self.explorer.processes.on_all(signals.check)
             time.sleep(poll_interval(since))
             found |= self._ask(look)
         self._waited += time.monotonic() - since

@@ -51,10 +51,10 @@ def with_means(rollout: Rollout, means: Mapping[str, float], but: Collection[str
     return attrs.evolve(rollout, reward=rollout.reward + fill)
 
 
-def with_step_means(groups: list[Group], weights: Weights) -> list[Group]:
+def with_step_means(groups: list[Group], of_step: list[Group], weights: Weights) -> list[Group]:
     """A score that a whole group lacks counts as its mean over the step. That matters where the
     baseline crosses groups, as in PPO."""
-    means = mean_scores((rollout for group in groups for rollout in group.rollouts), weights)
+    means = mean_scores((rollout for group in of_step for rollout in group.rollouts), weights)
     filled = []
     for group in groups:
         scored = _weighted(group.rollouts, weights).keys()
@@ -110,7 +110,8 @@ class Outages:
     """By reward: the groups up to its last score, and how many of them it did not score; the groups
     since, and their steps. It is replaced, and never changed in place."""
 
-    def check(self, groups: list[Group], total_steps: int) -> None:
+    def check(self, groups: list[Group], batches: int, total_steps: int) -> None:
+        """`groups` were sampled for that many `batches`, each of which counts as a step."""
         for name in reward_names(rollout for group in groups for rollout in group.rollouts):
             before, unscored, since, steps = self.counts.get(name, (0, 0, 0, 0))
             asked = groups_with(name, groups)
@@ -118,12 +119,12 @@ class Outages:
             if silent < len(asked):
                 counts = before + since + len(asked), unscored + since + silent, 0, 0
             else:
-                counts = before, unscored, since + silent, steps + 1
+                counts = before, unscored, since + silent, steps + batches
             self.counts = self.counts | {name: counts}
             if self._is_down(*counts, total_steps):
                 raise TrainingError(
                     f'The reward "{name}" gave scores at first, but only None in the last '
-                    f"{steps + 1} steps.\nCheck the service that it calls, then rerun with "
+                    f"{steps + batches} steps.\nCheck the service that it calls, then rerun with "
                     "--resume. If that is expected, set max_unscored_steps to none."
                 )
 

@@ -10,14 +10,14 @@ import attrs
 from graftwork.api.errors import OptionError, PluginError
 from graftwork.api.records import Step, Task
 from graftwork.api.settings import CoreOptions
-from graftwork.config.schedule import Schedule
+from graftwork.config.schedule import RolloutSchedule
 from graftwork.data.dataset import Dataset
 from graftwork.processes.seeding import reseed
 from graftwork.registry.manager import Hooks
 
 
 @attrs.frozen
-class Lot:
+class TaskBatch:
     """Tasks that were set together, for the round that begins with `step`."""
 
     tasks: list[Task]
@@ -30,7 +30,7 @@ class Tasks:
         hooks: Hooks,
         dataset: Dataset,
         settings: CoreOptions,
-        schedule: Schedule,
+        schedule: RolloutSchedule,
         notify: Callable[[str], None],
     ) -> None:
         self.dataset, self._settings, self._schedule = dataset, settings, schedule
@@ -60,14 +60,14 @@ class Tasks:
             place += sizes[-1]
         return sizes
 
-    def ahead(self, start: int, version: int, step: Step) -> Iterator[Lot]:
+    def ahead(self, start: int, version: int, step: Step) -> Iterator[TaskBatch]:
         """Set the tasks of the rounds from `start` on, as far as `version` may sample them.
 
         Every round takes at least the tasks that are planned for it here, and takes the oldest. So
         none is trained on later than planned, and none has to be thrown away.
         """
         taken = place = self.count - len(self.pending)
-        for first in range(start, step.total, self._schedule.span):
+        for first in range(start, step.total, self._schedule.round_steps):
             place += sum(size - self.replayed for size in self.sizes(first, step.total, place))
             is_full = first > start and place - taken > self._settings.max_buffered
             if is_full or self._schedule.version(first) > version:
@@ -75,19 +75,19 @@ class Tasks:
             if place > self.count:
                 yield self.add(place - self.count, attrs.evolve(step, number=first + 1), 0)
 
-    def add(self, count: int, step: Step, attempt: int) -> Lot:
+    def add(self, count: int, step: Step, attempt: int) -> TaskBatch:
         reseed(self._settings.seed, step.number, f"select {attempt}")
         indices = self._choose(count, step)
         entries = [(n, index, step.number) for n, index in enumerate(indices, self.count)]
         self.pending.extend(entries)
         self.count += count
-        return Lot([self._task(number, index) for number, index, _ in entries], step.number)
+        return TaskBatch([self._task(number, index) for number, index, _ in entries], step.number)
 
-    def pending_lots(self) -> list[Lot]:
-        lots: dict[int, list[Task]] = {}
+    def pending_batches(self) -> list[TaskBatch]:
+        by_step: dict[int, list[Task]] = {}
         for number, index, step in self.pending:
-            lots.setdefault(step, []).append(self._task(number, index))
-        return [Lot(tasks, step) for step, tasks in lots.items()]
+            by_step.setdefault(step, []).append(self._task(number, index))
+        return [TaskBatch(tasks, step) for step, tasks in by_step.items()]
 
     def take(self, count: int) -> list[Task]:
         return [self._task(*self.pending.popleft()[:2]) for _ in range(count)]

@@ -12,7 +12,7 @@ from zlib import crc32
 import attrs
 import torch
 
-from graftwork.config.schedule import Schedule
+from graftwork.config.schedule import RolloutSchedule
 from graftwork.learner.protocol import Learner
 from graftwork.processes.event_loop import run_watched
 from graftwork.run_folder import files
@@ -34,7 +34,11 @@ class Publisher:
     """Writes the folders that samplers load. Each appears whole or not at all."""
 
     def __init__(
-        self, folder: Path, learner: Learner, schedule: Schedule, probe: tuple[int, ...] | None
+        self,
+        folder: Path,
+        learner: Learner,
+        schedule: RolloutSchedule,
+        probe: tuple[int, ...] | None,
     ) -> None:
         """With the ids of a prompt as `probe`, the versions are for another program's sampler."""
         self.folder = folder.absolute() / WEIGHTS
@@ -64,9 +68,9 @@ class Publisher:
                 files.flush(*draft.iterdir(), draft)
                 draft.rename(path)
                 # The step that is about to begin may be in the middle of its round.
-                needed = self._schedule.version(version - version % self._schedule.span)
+                needed = self._schedule.version(version - version % self._schedule.round_steps)
                 older = list(versions_in(self.folder))[:-2]
-                takes_newest = self._schedule.offset is None and not self._learner.has_small_weights
+                takes_newest = self._schedule.offset is None and not self._learner.is_adapter
                 self._delete([v for v in older if v < needed or takes_newest])
 
         self._learner.processes.on_main(begin)
@@ -92,7 +96,7 @@ class Publisher:
         self._learner.processes.on_main(clear)
 
 
-class Weights(Protocol):
+class SamplerWeights(Protocol):
     """Gives an explorer in the trainer's processes a sampler with some version of the policy."""
 
     @property
@@ -146,6 +150,6 @@ class PublishedWeights:
 
         def call() -> None:
             if processes.rank < self.ranks:
-                run_watched(self.runner, method(), processes.share)
+                run_watched(self.runner, method(), processes.raise_in_others)
 
-        processes.together(call)
+        processes.on_all(call)

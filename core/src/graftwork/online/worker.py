@@ -18,7 +18,7 @@ import torch
 from graftwork.api.backends import Buffer, Order, Outcome
 from graftwork.api.errors import GraftworkError, PluginError, TrainingError
 from graftwork.api.records import Step, Turn
-from graftwork.config.schedule import Schedule
+from graftwork.config.schedule import RolloutSchedule
 from graftwork.metrics import MetricAccumulator
 from graftwork.model.copies import replaced
 from graftwork.online.explorer import Explorer
@@ -91,7 +91,7 @@ class ExplorerWorker:
     buffer: Buffer
     sampler: Sampler
     tasks: Tasks
-    schedule: Schedule
+    schedule: RolloutSchedule
     weights: Path
     """The folder of versions."""
     total: int
@@ -118,9 +118,9 @@ class ExplorerWorker:
     def order_first(self) -> None:
         """Order what version 0 may sample, as the trainer would."""
         tasks, step = self.tasks, Step(number=1, total=self.total, log=lambda name, value: None)
-        for lot in tasks.ahead(0, 0, step):
-            self.buffer.order(make_order(lot, 0, self.weights, 0, self.explorer.states()))
-        if not tasks.may_refill and tasks.pending[-1][2] + self.schedule.span > self.total:
+        for task_batch in tasks.ahead(0, 0, step):
+            self.buffer.order(make_order(task_batch, 0, self.weights, 0, self.explorer.states()))
+        if not tasks.may_refill and tasks.pending[-1][2] + self.schedule.round_steps > self.total:
             self._awaited = set(range(tasks.count))
 
     def _has_stored_all(self) -> bool:

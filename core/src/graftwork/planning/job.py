@@ -95,7 +95,7 @@ def _has_explorer(settings: CoreOptions, device: torch.device, processes: int) -
     return not (device.type == "cuda" and is_one_machine and torch.cuda.device_count() > processes)
 
 
-def freedom(recipe: Recipe, models: Models, strategy: str | None) -> SearchSpace:
+def search_space(recipe: Recipe, models: Models, strategy: str | None) -> SearchSpace:
     """What the plan may choose for this run. `strategy` is the user's, if they set one."""
     settings, adapter = recipe.settings, _adapter(models)
     given = {name: getattr(settings, name) for name in attrs.fields_dict(Savings)}
@@ -209,7 +209,7 @@ def describe_job(
     rows = min(settings.batch_size, len(datasets["dataset"] or ()))
     per_round = rows * settings.steps_per_generation * settings.num_generations * is_online
     completions = per_round if is_sync else 0
-    rounds = ceil(recipe.schedule.lead / recipe.schedule.span) + 1 if has_explorer else 0
+    rounds = ceil(recipe.schedule.max_lag / recipe.schedule.round_steps) + 1 if has_explorer else 0
     if recipe.generates and held_out:
         completions = max(completions, len(held_out) * settings.num_generations)
     shares = _shares_device(recipe, models.device, processes)

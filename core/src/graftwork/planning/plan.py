@@ -45,7 +45,7 @@ def _candidates(job: Job, space: SearchSpace, strategy: str | None) -> Iterator[
     savings: Any = space.start.savings
     while savings is not None:
         yield attrs.evolve(space.start, savings=savings, strategy=strategy)
-        savings = savings.more(job.longest, job.own_tokens, space.fixed)
+        savings = savings.escalated(job.longest, job.own_tokens, space.fixed)
 
 
 def _enlarged(job: Job, choices: Choices, memory: int) -> Choices:

@@ -36,7 +36,7 @@ class Processes:
         """Each process's value, by rank."""
         values = [value] * self.count
         if self.count > 1:
-            with self.watched():
+            with self.naming_lost_peers():
                 dist.all_gather_object(values, value, self._group)
         return values
 
@@ -49,12 +49,12 @@ class Processes:
         group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
         return Processes(self.rank, self.count, group)
 
-    def together(self, function: Callable[[], T]) -> list[T]:
+    def on_all(self, function: Callable[[], T]) -> list[T]:
         """Each process's result. An error in one is raised in all, so that none is left waiting."""
         try:
             outcome: Any = function()
         except Exception as error:
-            self.share(error)
+            self.raise_in_others(error)
             raise
         outcomes = self.gather(outcome)
         for other in outcomes:
@@ -62,8 +62,8 @@ class Processes:
                 raise other
         return outcomes
 
-    def share(self, error: Exception) -> None:
-        """Raise an error in the other processes, which are in `together`."""
+    def raise_in_others(self, error: Exception) -> None:
+        """Raise an error in the other processes, which are in `on_all`."""
         if self.count == 1:
             return
         sent = error
@@ -72,8 +72,8 @@ class Processes:
         vars(error)[_SHARED] = vars(sent)[_SHARED] = True
         self.gather(sent)
 
-    def all_have(self, error: BaseException) -> bool:
-        """Whether it came out of `together`, so that all processes are still in step."""
+    def is_shared(self, error: BaseException) -> bool:
+        """Whether it came out of `on_all`, so that all processes are still in step."""
         return self.count == 1 or _SHARED in vars(error)
 
     def all_failed_with(self, error: BaseException) -> bool:
@@ -81,7 +81,7 @@ class Processes:
 
         Call it on a `channel`: the others may be in the middle of a collective.
         """
-        if self.all_have(error):
+        if self.is_shared(error):
             return True
         if isinstance(error, LostProcessError | KeyboardInterrupt):
             return False
@@ -92,7 +92,7 @@ class Processes:
 
     def on_main(self, function: Callable[[], T]) -> T:
         """The result, for all, of what only the main process does."""
-        return cast(T, self.together(lambda: function() if self.is_main else None)[0])
+        return cast(T, self.on_all(lambda: function() if self.is_main else None)[0])
 
     def made_on_main(self, function: Callable[[], T]) -> T | None:
         """An object that stays in the main process. The others get `None`, or its error."""
@@ -104,7 +104,7 @@ class Processes:
         return all(other == value for other in self.gather(value))
 
     @contextmanager
-    def watched(self) -> Iterator[None]:
+    def naming_lost_peers(self) -> Iterator[None]:
         """Names the failure of a collective for what it is. Gloo raises plain RuntimeErrors."""
         try:
             yield

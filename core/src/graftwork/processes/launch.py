@@ -115,7 +115,7 @@ def launch(work: Callable[[], object], count: int) -> None:
 
 
 @contextmanager
-def companion(work: Callable[[], object], *, competes: bool) -> Iterator[Callable[[], None]]:
+def explorer_process(work: Callable[[], object], *, competes: bool) -> Iterator[Callable[[], None]]:
     """Run an explorer beside this process. Gives a function that raises if it has ended.
 
     It has a device of its own if one is to spare. If it `competes` for CPU cores, each has half.
@@ -188,7 +188,7 @@ def _raise_cause(folder: Path, codes: list[int | None], received: list[int]) -> 
         if not isinstance(error, errors.LostProcessError):
             raise error
     for number in received + [code - 128 for code in codes if code in _PAUSED]:
-        signals.leave(number)
+        signals.exit_as_signalled(number)
     for rank, code in enumerate(codes):
         if code and reports[rank] is None:
             raise TrainingError(

@@ -44,7 +44,7 @@ def in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def leave(number: int) -> NoReturn:
+def exit_as_signalled(number: int) -> NoReturn:
     """End as the signal would have."""
     if number != signal.SIGINT:
         raise SystemExit(128 + number)
@@ -76,7 +76,7 @@ def deferred(*, announce: bool = True) -> Iterator[list[int]]:
         deferral.received.append(number)
         allowed = 1 if deferral.is_abandonable else 2
         if number == signal.SIGINT and handled_so_far.count(number) > allowed:
-            leave(number)
+            exit_as_signalled(number)
 
     reader, writer = socket.socketpair()
     with reader, writer, ExitStack() as stack:
@@ -90,7 +90,7 @@ def deferred(*, announce: bool = True) -> Iterator[list[int]]:
         with handled(note):
             yield deferral.received
     if deferral.received:
-        leave(deferral.received[0])
+        exit_as_signalled(deferral.received[0])
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def record_form(encoder: Encoder, reports: list[Report]) -> None:
     tokenizer.init_kwargs[CHAT_FORM] = json.loads(json.dumps(form, default=str))
 
 
-def stamp_form(
+def record_classifier_form(
     model: Any, encoder: Encoder, reports: list[Report], settings: CoreOptions, options: Any
 ) -> None:
     """Note how a classifier's texts were written, with its algorithm's `options`."""

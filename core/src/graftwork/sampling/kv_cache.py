@@ -29,7 +29,7 @@ class KvCache:
     """For each layer, keys and values of shape [pages, page, heads, size]."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.page = device, varlen.PAGE if varlen.exists(device) else PAGE
+        self.device, self.page = device, varlen.PAGE if varlen.is_available(device) else PAGE
         self.layers: list[list[Tensor]] = []
         self.pages = 0
         """It only grows, and its tensors move when it does."""
@@ -122,7 +122,7 @@ class DecodeLayout:
         return self._read(query, keys, values, kernel).reshape(*shape, -1).transpose(1, 2)
 
     def _read(self, query: Tensor, keys: Tensor, values: Tensor, kernel: Kernel) -> Tensor:
-        if varlen.takes(values):
+        if varlen.accepts(values):
             if not (reason := varlen.obstacle(query, values, kernel, varlen.check_paged)):
                 return varlen.paged(query, keys, values, *self._for_kernel, kernel)
             self.fallback = f"Decoding copies each layer's cache to read it, since {reason}."

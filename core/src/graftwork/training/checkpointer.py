@@ -131,7 +131,7 @@ class Checkpointer:
             self._is_pruned = True
 
     def check_states(self) -> None:
-        self.learner.processes.together(self._check_states)
+        self.learner.processes.on_all(self._check_states)
 
     def _check_states(self) -> None:
         for kind in ("plugin", "callback"):

@@ -1,4 +1,4 @@
-"""Calls `graftwork_collate`, and makes a step's work of the examples that it gives."""
+"""Calls `graftwork_collate`, and makes a step's batch of the examples that it gives."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -26,7 +26,7 @@ Origin = tuple[str, str]
 
 
 @attrs.frozen(eq=False)
-class Work:
+class StepBatch:
     """What one step trains on."""
 
     batch: Batch
@@ -41,7 +41,7 @@ class Work:
     sources: tuple[str, ...] = ()
     """For each example of an offline step, the name of that row's source, if any has one."""
 
-    def only(self, indices: list[int]) -> "Work":
+    def only(self, indices: list[int]) -> "StepBatch":
         """As if the step had no other examples."""
         part, where = selector(self.batch)(indices)
         batch = attrs.evolve(
@@ -58,7 +58,7 @@ class Work:
         return {
             "examples": [
                 [
-                    [(s.ids, s.trained, s.extras, s.contexts) for s in example.sequences],
+                    [(s.ids, s.trained, s.extras, s.contexts, s.source) for s in example.sequences],
                     example.extras,
                 ]
                 for example in self.batch.examples
@@ -70,9 +70,11 @@ class Work:
         }
 
     @classmethod
-    def restored(cls, state: Mapping[str, Any], device: torch.device) -> "Work":
-        def sequence(ids: Any, trained: Any, extras: Any, contexts: Any = ()) -> Sequence:
-            return Sequence(ids, trained, extras=extras, contexts=dict(contexts))
+    def restored(cls, state: Mapping[str, Any], device: torch.device) -> "StepBatch":
+        def sequence(
+            ids: Any, trained: Any, extras: Any, contexts: Any = (), source: str = ""
+        ) -> Sequence:
+            return Sequence(ids, trained, extras=extras, contexts=dict(contexts), source=source)
 
         examples = [
             Example([sequence(*s) for s in sequences], extras=extras)
@@ -104,7 +106,7 @@ class Collator:
 
     def __call__(
         self, rows: list[Row], groups: list[Group], step: Step, drawn: Counter[str]
-    ) -> Work:
+    ) -> StepBatch:
         """`drawn` counts the rows taken so far from each extra dataset."""
         drawn_rows: list[Row] = []
 
@@ -133,7 +135,7 @@ class Collator:
         if groups or step.evaluating or not any(sources):
             sources = ()
         with blame(f"Batching the examples from {self._collate}", flatten):
-            return Work(
+            return StepBatch(
                 flatten(examples, self._learner.device), metrics, places=places, sources=sources
             )
 

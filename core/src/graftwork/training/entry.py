@@ -19,7 +19,7 @@ from graftwork.model.hardware import choose_device
 from graftwork.model.loading import Loader
 from graftwork.processes import signals
 from graftwork.processes.group import join, launched
-from graftwork.processes.launch import companion, launch
+from graftwork.processes.launch import explorer_process, launch
 from graftwork.registry.manager import Hooks, RunArguments
 from graftwork.run_folder.extending import has_other_length
 from graftwork.run_folder.folder import Folder, output_path
@@ -106,11 +106,15 @@ def _claim_and_train(recipe: Recipe, explore: Callable[[], None] | None) -> dict
         goes_on = not folder.is_finished or has_other_length(folder.record, settings)
         if explore is not None and goes_on:
             samples_here = settings.sampler is None and settings.learner is None
-            competes = samples_here and recipe.schedule.lead > 0
-            check_explorer = stack.enter_context(companion(explore, competes=competes))
+            competes = samples_here and recipe.schedule.max_lag > 0
+            check_explorer = stack.enter_context(explorer_process(explore, competes=competes))
 
     try:
-        with processes.watched(), folder.claimed(resume=settings.resume), ExitStack() as stack:
+        with (
+            processes.naming_lost_peers(),
+            folder.claimed(resume=settings.resume),
+            ExitStack() as stack,
+        ):
             # First, since preparing may change a model or tokenizer that the explorer is sent.
             processes.on_main(start_explorer)
             from graftwork.training.roles import run_trainer

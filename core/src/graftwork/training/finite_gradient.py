@@ -18,7 +18,7 @@ from graftwork.model.scorer import all_paths
 from graftwork.processes.seeding import reseed
 from graftwork.registry.manager import copy_states
 from graftwork.terminal.messages import say
-from graftwork.training.collator import Work
+from graftwork.training.collator import StepBatch
 from graftwork.training.gradient import Gradient, compute_gradient
 from graftwork.training.objective import Objective
 
@@ -36,7 +36,7 @@ class FiniteGradients:
     _streak: int = 0
     _notices: int = 0
 
-    def compute(self, work: Work, step: Step, logged: MetricAccumulator) -> Gradient:
+    def compute(self, work: StepBatch, step: Step, logged: MetricAccumulator) -> Gradient:
         """A finite gradient, or an error."""
         cache, writers = self.objective.cache, [p.plugin for p in self.objective.before_step]
         mark, states = cache.mark() if cache else (0, 0), copy_states(writers)
@@ -48,7 +48,7 @@ class FiniteGradients:
             for plugin in writers:
                 plugin.put_state(copy.deepcopy(states[plugin.name]))
 
-        def retry_until_done(part: Work) -> Gradient:
+        def retry_until_done(part: StepBatch) -> Gradient:
             while (gradient := self._try(part, step, logged)) is None:
                 rewind()
             return gradient
@@ -84,14 +84,14 @@ class FiniteGradients:
         report(f"Step {step.number} leaves out rows whose loss or gradient is not finite: {named}.")
         return attrs.evolve(gradient, metrics={**gradient.metrics, "skipped_rows": len(bad)})
 
-    def _try(self, work: Work, step: Step, logged: MetricAccumulator) -> Gradient | None:
+    def _try(self, work: StepBatch, step: Step, logged: MetricAccumulator) -> Gradient | None:
         """None if the learner has changed something, and wants another try."""
         learner, processes = self.objective.learner, self.objective.learner.processes
         reseed(self.settings.seed, step.number, "train")
         try:
             gradient = compute_gradient(self.objective, work, step, logged)
         except Exception as error:
-            if not (processes.all_have(error) and all(processes.gather(is_out_of_memory(error)))):
+            if not (processes.is_shared(error) and all(processes.gather(is_out_of_memory(error)))):
                 raise
             lengths = [len(path) for s in work.batch.sequences for path in all_paths(s)]
             if (savings := learner.use_less_memory(max(lengths), sum(lengths))) is None:
@@ -134,7 +134,7 @@ class FiniteGradients:
         return bad
 
 
-def _examples_by_row(work: Work) -> dict[str, list[int]]:
+def _examples_by_row(work: StepBatch) -> dict[str, list[int]]:
     rows = defaultdict(list)
     for index, place in enumerate(work.places or [""] * len(work.batch.examples)):
         rows[place or f"example {index + 1} of the step"].append(index)

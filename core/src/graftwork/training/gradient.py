@@ -1,4 +1,4 @@
-"""Turns one step's work into a gradient, in micro-batches that cannot change it."""
+"""Computes the gradient of a step, which does not depend on how it is split into micro-batches."""
 
 from math import isfinite
 
@@ -13,7 +13,7 @@ from graftwork.api.records import Step
 from graftwork.learner.protocol import Results
 from graftwork.learner.reference_cache import REFERENCE_LOGPROBS
 from graftwork.metrics import MetricAccumulator, losses, of_source
-from graftwork.training.collator import Work
+from graftwork.training.collator import StepBatch
 from graftwork.training.objective import LOGPROBS, OLD_LOGPROBS, Objective, active
 from graftwork.training.step_plan import StepPlan, plan_step
 
@@ -24,7 +24,7 @@ GAP = "sampling/sampling_logp_difference/mean"
 class Gradient:
     """Describes the gradient that the learner holds. It is the same in every process."""
 
-    work: Work
+    work: StepBatch
     losses: dict[str, float]
     metrics: dict[str, float]
     norm: float
@@ -35,7 +35,7 @@ class Gradient:
 
 
 def compute_gradient(
-    objective: Objective, work: Work, step: Step, logged: MetricAccumulator
+    objective: Objective, work: StepBatch, step: Step, logged: MetricAccumulator
 ) -> Gradient:
     """Leaves it in the learner. `logged` has the step's metrics so far."""
     learner, metrics = objective.learner, MetricAccumulator()
@@ -47,7 +47,7 @@ def compute_gradient(
 
 
 def accumulate_gradient(
-    objective: Objective, work: Work, step: Step
+    objective: Objective, work: StepBatch, step: Step
 ) -> tuple[MetricAccumulator, MetricAccumulator]:
     """Add this process's share of the step to the learner's gradient, unless `step.evaluating`.
 
@@ -119,7 +119,7 @@ def accumulate_gradient(
     learner.forward_backward(
         microbatches, readings, plan.differentiable, microbatch_loss, number, embed
     )
-    learner.processes.together(check_masks)
+    learner.processes.on_all(check_masks)
     if cache:
         cache.share()
     if by_source:

@@ -140,7 +140,7 @@ class Loop:
             self._send("save", checkpoint=path)
         if signalled:
             say(f"Saved {path}. To continue, rerun with --resume.")
-            signals.leave(signalled)
+            signals.exit_as_signalled(signalled)
 
     def _start(self, received: list[int]) -> None:
         self.folder.record |= self.best.record()

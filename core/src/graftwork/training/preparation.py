@@ -33,7 +33,7 @@ from graftwork.online.explorer import SingleTurn
 from graftwork.online.pass_mark import PassMark
 from graftwork.online.reward_funcs import RewardFuncs
 from graftwork.planning.estimate import Choices
-from graftwork.planning.job import describe_job, device_memory, freedom, make_plan
+from graftwork.planning.job import describe_job, device_memory, make_plan, search_space
 from graftwork.planning.plan import Plan
 from graftwork.processes.group import Processes, launched
 from graftwork.registry.discovery import lifecycle_notices
@@ -50,7 +50,7 @@ Role = Literal["train", "explore", "inspect", "plan", "sample"]
 
 
 @attrs.frozen(kw_only=True)
-class Prepared:
+class PreparedRun:
     """What is known of a run before any weights are loaded."""
 
     recipe: Recipe
@@ -87,7 +87,7 @@ class Prepared:
         self.notices.add(notice)
 
 
-def prepare(recipe: Recipe, processes: Processes, role: Role = "train") -> Prepared:
+def prepare(recipe: Recipe, processes: Processes, role: Role = "train") -> PreparedRun:
     """The cheapest checks come first. To inspect, the algorithm may lack its hooks, and the model
     its config."""
     settings, notices, is_explorer = recipe.settings, Notices(), role == "explore"
@@ -140,7 +140,7 @@ def prepare(recipe: Recipe, processes: Processes, role: Role = "train") -> Prepa
     choices, plan = Choices(savings=Savings(), strategy=None, sampler_rows=1), None
     locked: Collection[str] = ()
     if config is not None:
-        free = freedom(recipe, models, strategy)
+        free = search_space(recipe, models, strategy)
         choices, locked = free.start, {*free.fixed} - {"microbatch_tokens"}
     if role in ("train", "plan") and settings.learner is None and not recipe.only_evaluates:
         job = describe_job(recipe, models, rewards.functions.values(), datasets, ranks)
@@ -152,7 +152,7 @@ def prepare(recipe: Recipe, processes: Processes, role: Role = "train") -> Prepa
             hooks.shared.settings = attrs.evolve(hooks.shared.settings, sampler_rows=rows)
     models.shards = processes if choices.strategy == "fsdp" else None
 
-    return Prepared(
+    return PreparedRun(
         recipe=recipe,
         processes=processes,
         hooks=hooks,
@@ -206,7 +206,7 @@ def _load_on_all_ranks(
 ) -> tuple[Dataset, Dataset | None, dict[str, Dataset]]:
     """A machine that has the tokens cached may wait for another far longer than ddp_timeout."""
     loaded = []
-    processes.channel(timeout=7 * 24 * 3600).together(lambda: loaded.append(inputs.load()))
+    processes.channel(timeout=7 * 24 * 3600).on_all(lambda: loaded.append(inputs.load()))
     return loaded[0]
 
 

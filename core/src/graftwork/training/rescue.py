@@ -67,7 +67,7 @@ class Rescuer:
         )
         try:
             with (
-                processes.watched() if processes.count > 1 else signals.abandonable(),
+                processes.naming_lost_peers() if processes.count > 1 else signals.abandonable(),
                 watchdog.last_resort(partial(self._rescue_from_watchdog, snapshot)),
             ):
                 snapshot.plugins.update(copy_states(self._writers if changes_states else ()))
@@ -75,7 +75,7 @@ class Rescuer:
         except BaseException as error:
             self._rescue(snapshot, error)
             if isinstance(error, SignalledError):
-                signals.leave(error.number)
+                signals.exit_as_signalled(error.number)
             if isinstance(error, DivergedError):
                 raise DivergedError(f"{error}\n{self._last_good(step)}") from error
             raise

@@ -24,7 +24,7 @@ from graftwork.terminal.messages import say
 from graftwork.terminal.notebook import off_any_loop
 from graftwork.training import setup
 from graftwork.training.events import Events
-from graftwork.training.preparation import Prepared, prepare
+from graftwork.training.preparation import PreparedRun, prepare
 from graftwork.training.step_source import total_steps
 
 
@@ -41,7 +41,7 @@ def run_trainer(
         return _build_and_run(run, folder, events, check_explorer)
 
 
-def _has_finished(run: Prepared, folder: Folder) -> bool:
+def _has_finished(run: PreparedRun, folder: Folder) -> bool:
     """Refuses a folder that holds another run."""
     if not run.processes.agree((run.record["data_fingerprint"], run.record["other_fingerprints"])):
         raise OptionError("The processes read different data. Give them all the same dataset.")
@@ -61,7 +61,7 @@ def _has_finished(run: Prepared, folder: Folder) -> bool:
 
 
 def _build_and_run(
-    run: Prepared, folder: Folder, events: Events, check_explorer: Callable[[], None]
+    run: PreparedRun, folder: Folder, events: Events, check_explorer: Callable[[], None]
 ) -> dict[str, Any]:
     checkpoint = last_checkpoint(folder.path, run.processes)
     reports = run.inputs.all_reports
@@ -83,8 +83,8 @@ def _build_and_run(
             **learner.record,
             "packages": run.record["packages"] | learner.record.get("packages", {}),
             "data": run.inputs.as_json(),
-            "models": run.models.starts,
-            "model_fingerprint": run.models.given,
+            "models": run.models.fingerprints,
+            "model_fingerprint": run.models.policy_fingerprint,
             "processes": run.processes.count,
             "steps": loop.source.total_steps,
             "reward_weights": dict(run.hooks.shared.reward_weights),
@@ -139,5 +139,5 @@ def run_explorer(recipe: Recipe, *, is_alone: bool) -> None:
             try:
                 run_watched(runner, worker.run())
             except SignalledError as signalled:
-                signals.leave(signalled.number)
+                signals.exit_as_signalled(signalled.number)
         say("The run has finished." if buffer.is_finished() else "All tasks are in the buffer.")

@@ -47,13 +47,13 @@ from graftwork.online.weight_sync import (
     WEIGHTS,
     PublishedWeights,
     Publisher,
+    SamplerWeights,
     SharedWeights,
-    Weights,
 )
 from graftwork.online.worker import ExplorerWorker
 from graftwork.processes import signals
 from graftwork.processes.event_loop import event_loop
-from graftwork.run_folder.chat_form import stamp_form
+from graftwork.run_folder.chat_form import record_classifier_form
 from graftwork.run_folder.folder import Folder, output_path
 from graftwork.run_folder.record import identity, refuse
 from graftwork.sampling.samplers import ModelSampler, PluginSampler, Sampler
@@ -65,14 +65,14 @@ from graftwork.training.events import Events
 from graftwork.training.finite_gradient import FiniteGradients
 from graftwork.training.loop import Loop, Progress
 from graftwork.training.objective import Objective
-from graftwork.training.preparation import Prepared
+from graftwork.training.preparation import PreparedRun
 from graftwork.training.rescue import Rescuer
 from graftwork.training.step_source import RolloutSource, RowSource, StepSource, total_steps
 from graftwork.training.validation import Best, Validator
 
 
 def start_plugins(
-    run: Prepared, score: Score, stack: ExitStack, *, only_exploring: bool = False
+    run: PreparedRun, score: Score, stack: ExitStack, *, only_exploring: bool = False
 ) -> None:
     """Calls `graftwork_setup` now, and `graftwork_teardown` when the stack closes."""
     hooks = run.hooks
@@ -92,13 +92,13 @@ def start_plugins(
             provider(rows=rows, score=score)
 
 
-def load_models(run: Prepared, folder: Folder) -> dict[str, Any]:
+def load_models(run: PreparedRun, folder: Folder) -> dict[str, Any]:
     """As they were before the first step. Refuses others than the folder's run started from."""
     set_seed(run.settings.seed)
     loaded = run.models.load(run.notify)
     if not run.processes.agree([fingerprint(model) for model in loaded.values()]):
         raise ModelError("The processes have different weights. Give them all the same model.")
-    for name, start in run.models.starts.items():
+    for name, start in run.models.fingerprints.items():
         if folder.record.get("models", {}).get(name, start) != start:
             reason = f"the model that the {name} starts from now has different weights"
             refuse(folder.path, [reason])
@@ -106,7 +106,7 @@ def load_models(run: Prepared, folder: Folder) -> dict[str, Any]:
 
 
 def build_learner(
-    run: Prepared, folder: Folder, checkpoint: Path | None, stack: ExitStack
+    run: PreparedRun, folder: Folder, checkpoint: Path | None, stack: ExitStack
 ) -> Learner:
     settings, models = run.settings, run.models
     if settings.learner is not None:
@@ -122,13 +122,18 @@ def build_learner(
 
     loaded = load_models(run, folder)
     policy, changing = loaded["policy"], changing_weights(loaded, settings)
-    if not checkpoint and folder.record.get("model_fingerprint") not in (None, models.given):
+    if not checkpoint and folder.record.get("model_fingerprint") not in (
+        None,
+        models.policy_fingerprint,
+    ):
         refuse(
             folder.path,
             ["it has no checkpoint, and the model's weights have changed since it started"],
         )
     teach_stop_ids(getattr(policy, "generation_config", None), run.encoder._taught_stop_ids)
-    stamp_form(policy, run.encoder, run.inputs.all_reports, settings, run.recipe.options)
+    record_classifier_form(
+        policy, run.encoder, run.inputs.all_reports, settings, run.recipe.options
+    )
     saver_here = run.processes.made_on_main(
         lambda: Saver.prepare(
             policy,
@@ -155,7 +160,7 @@ def build_learner(
 
 
 def build_frozen_learner(
-    run: Prepared, models: Models, loaded: Mapping[str, Any], restored: Mapping[str, list[str]]
+    run: PreparedRun, models: Models, loaded: Mapping[str, Any], restored: Mapping[str, list[str]]
 ) -> LocalLearner:
     """One that only scores and samples. `restored` are the weights that it will load."""
     # The other strategies divide only gradients and optimiser state.
@@ -167,7 +172,7 @@ def build_frozen_learner(
 
 
 def build_engine(
-    run: Prepared,
+    run: PreparedRun,
     models: Models,
     loaded: Mapping[str, Any],
     changing: Mapping[str, list[str]],
@@ -187,7 +192,7 @@ def build_engine(
 
 
 def _fit_to_models(
-    run: Prepared, engine: Engine, models: Models, changing: Mapping[str, list[str]]
+    run: PreparedRun, engine: Engine, models: Models, changing: Mapping[str, list[str]]
 ) -> None:
     """Adds the image towers, and gives up what the loaded models cannot do, with a notice."""
     for network in (*engine.scorer.networks.values(), engine.policy):
@@ -195,7 +200,7 @@ def _fit_to_models(
         name = type(network.model).__name__.removeprefix("FSDP")
         if network.casts.whole_layers:
             run.notify(f"{name} reads its weights directly, so they are cast a layer at a time.")
-        if reason := network.plain_reason:
+        if reason := network.why_no_tree:
             run.notify(f"{name} runs without prefix sharing, because {reason}.")
     if models.has_media:
         try:
@@ -212,18 +217,18 @@ def _fit_to_models(
             raise OptionError("This model's activations overflow in fp16. Set precision to fp32.")
         run.notify("This model's activations overflow in fp16, so it runs in fp32.")
         engine.scorer.precision = "fp32"
-    if engine.scorer.precision == "fp32" and varlen.exists(models.device):
+    if engine.scorer.precision == "fp32" and varlen.is_available(models.device):
         run.notify("Attention runs on slower kernels, since FlashAttention has no fp32.")
 
 
-def build_model_sampler(run: Prepared, engine: Engine) -> ModelSampler:
+def build_model_sampler(run: PreparedRun, engine: Engine) -> ModelSampler:
     with nullcontext() if engine.policy.decodes_as_tree else engine.gathered():
         stop_ids, rows = run.encoder.stop_ids, run.choices.sampler_rows
         return ModelSampler(engine.policy, run.settings, stop_ids, engine.scorer, rows)
 
 
 def build_loop(
-    run: Prepared,
+    run: PreparedRun,
     learner: Learner,
     folder: Folder,
     events: Events,
@@ -279,7 +284,7 @@ def build_loop(
 
 
 def _step_source(
-    run: Prepared,
+    run: PreparedRun,
     objective: Objective,
     events: Events,
     reward_log: RewardLog,
@@ -311,13 +316,15 @@ def _step_source(
     return rollouts, groups.explorer
 
 
-def build_explorer(run: Prepared, weights: Weights, runner: asyncio.Runner) -> InProcessExplorer:
+def build_explorer(
+    run: PreparedRun, weights: SamplerWeights, runner: asyncio.Runner
+) -> InProcessExplorer:
     explorer = Explorer(run.hooks, run.encoder, run.settings)
     return InProcessExplorer(explorer, weights, runner, run.processes, run.settings)
 
 
 def open_sampler(
-    run: Prepared, settings: Settings, runner: asyncio.Runner, stack: ExitStack
+    run: PreparedRun, settings: Settings, runner: asyncio.Runner, stack: ExitStack
 ) -> PluginSampler:
     """The plugin's, which gets these `settings`. It is closed with the stack."""
     shared = attrs.evolve(run.hooks.shared, settings=settings)
@@ -328,7 +335,7 @@ def open_sampler(
 
 
 def _group_source(
-    run: Prepared,
+    run: PreparedRun,
     learner: Learner,
     tasks: Tasks,
     buffer: Buffer | None,
@@ -346,7 +353,7 @@ def _group_source(
         probe = next(filter(media_in, prompts), probe)
     publisher = Publisher(output_path(settings.output_dir), learner, schedule, probe)
     runner = stack.enter_context(event_loop())
-    weights: Weights = SharedWeights(learner)
+    weights: SamplerWeights = SharedWeights(learner)
     # A server that an explorer is using cannot be given other weights for an evaluation.
     if not learner.can_sample or (settings.sampler is not None and not has_own_explorer):
         sampler = open_sampler(run, run.hooks.shared.settings, runner, stack)
@@ -362,7 +369,7 @@ def _group_source(
         schedule,
         buffer,
         tasks,
-        run.models.starts.get("policy"),
+        run.models.fingerprints.get("policy"),
         run.notify,
     )
     return RemoteGroups(*parts, check_explorer) if has_own_explorer else BufferedGroups(*parts)
@@ -370,7 +377,7 @@ def _group_source(
 
 @contextmanager
 def open_buffer(
-    run: Prepared, side: Literal["train", "explore", "both"]
+    run: PreparedRun, side: Literal["train", "explore", "both"]
 ) -> Iterator[Buffer | None]:
     """The run's buffer, in the main process. The other side learns of an error through it."""
     buffer: Buffer | None = None
@@ -385,12 +392,12 @@ def open_buffer(
         yield buffer
 
 
-def new_reward_log(run: Prepared) -> RewardLog:
+def new_reward_log(run: PreparedRun) -> RewardLog:
     return RewardLog(run.hooks.shared.reward_weights, run.settings.missing_scores == "mean")
 
 
 def build_generation_eval(
-    run: Prepared, explorer: InProcessExplorer | None, reward_log: RewardLog
+    run: PreparedRun, explorer: InProcessExplorer | None, reward_log: RewardLog
 ) -> GenerationEval | None:
     if explorer is None or run.inputs.tasks is None:
         return None
@@ -407,7 +414,7 @@ def build_generation_eval(
 
 
 def build_validator(
-    run: Prepared,
+    run: PreparedRun,
     learner: Learner,
     generation: GenerationEval | None,
     *,
@@ -424,7 +431,7 @@ def build_validator(
     )
 
 
-def build_worker(run: Prepared, buffer: Buffer) -> tuple[ExplorerWorker, Score]:
+def build_worker(run: PreparedRun, buffer: Buffer) -> tuple[ExplorerWorker, Score]:
     """An explorer's own process has only the policy to score with, or no model at all."""
     settings, hooks = run.settings, run.hooks
     sampler: Sampler
@@ -446,7 +453,7 @@ def build_worker(run: Prepared, buffer: Buffer) -> tuple[ExplorerWorker, Score]:
         weights=output_path(settings.output_dir).absolute() / WEIGHTS,
         total=total_steps(settings, run.dataset),
         patience=min(settings.sync_timeout, 120),
-        model=run.models.starts.get("policy"),
+        model=run.models.fingerprints.get("policy"),
         device=run.device,
         notices=run.notices,
     )

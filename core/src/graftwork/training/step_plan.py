@@ -56,7 +56,7 @@ def plan_step(objective: Objective, batch: Batch, step: Step) -> StepPlan:
 
     flags = {name: active(term) for name, term in terms.items()}
     if len(batch.examples) > 1:
-        _check_alone(objective, batch, read, step, terms)
+        _check_batch_independence(objective, batch, read, step, terms)
     # Count before splitting: a mean of micro-batch means overweights short answers.
     counted = {
         name: example_of(batch, term.unit)[... if term.mask is None else term.mask]
@@ -94,7 +94,7 @@ def _check_context(learner: Learner, model: str, context: str, sequences: list[S
 
 
 @torch.no_grad()
-def _check_alone(
+def _check_batch_independence(
     objective: Objective,
     batch: Batch,
     read: Callable[[Reading], Tensor],
@@ -109,8 +109,8 @@ def _check_alone(
 
     for name, term in objective(alone, read_alone, step).terms.items():
         if name in terms:
-            flags, together = active(term), terms[name].values[where[term.unit]]
-            if not term.values[flags].allclose(together[flags], 1e-3, 1e-4, equal_nan=True):
+            flags, on_all = active(term), terms[name].values[where[term.unit]]
+            if not term.values[flags].allclose(on_all[flags], 1e-3, 1e-4, equal_nan=True):
                 raise SplitError(
                     f'The term "{name}" gives an example different values alone and in a '
                     "batch, so the gradient would depend on microbatch_tokens.\n"

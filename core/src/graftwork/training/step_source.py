@@ -16,7 +16,7 @@ from graftwork.data.dataset import Dataset
 from graftwork.metrics import MetricAccumulator
 from graftwork.online.collector import GroupCollector, version_of
 from graftwork.processes.seeding import reseed
-from graftwork.training.collator import Collator, Work
+from graftwork.training.collator import Collator, StepBatch
 from graftwork.training.events import Events
 from graftwork.training.objective import LOGPROBS, OLD_LOGPROBS, Objective
 from graftwork.training.step_plan import plan_step
@@ -27,7 +27,7 @@ class StepSource(Protocol):
 
     total_steps: int
 
-    def next(self, step: Step) -> Work: ...
+    def next(self, step: Step) -> StepBatch: ...
 
     def stepped(self, line: Mapping[str, float]) -> dict[str, float]:
         """Learn how the step went. Gives further metrics."""
@@ -51,7 +51,7 @@ class RowSource:
         self._batches, self._drawn = 0, Counter[str]()
         self.total_steps = total_steps(settings, dataset)
 
-    def next(self, step: Step) -> Work:
+    def next(self, step: Step) -> StepBatch:
         rows = self._dataset.batch(self._batches, self._settings.batch_size)
         self._batches += 1
         reseed(self._settings.seed, step.number, "collate")
@@ -85,11 +85,11 @@ class RolloutSource:
         self._collector, self._groups, self._collator = collector, collector.source, collator
         self._objective, self._events = objective, events
         self._settings, self._notify = settings, notify
-        self._ready: deque[Work] = deque()
+        self._ready: deque[StepBatch] = deque()
         self._drawn = Counter[str]()
         self.total_steps = total_steps(settings, collector.tasks.dataset)
 
-    def next(self, step: Step) -> Work:
+    def next(self, step: Step) -> StepBatch:
         version = step.number - 1  # of the policy; the next round starts after the ready steps
         self._groups.begin_step(step, version + len(self._ready))
         while not self._ready or self._groups.is_due_early(version + len(self._ready), step):
@@ -129,7 +129,7 @@ class RolloutSource:
                 "collate", step=number, groups=batch.groups, examples=work.batch.examples
             )
 
-    def _policy_logprobs(self, work: Work, steps: list[Step]) -> torch.Tensor:
+    def _policy_logprobs(self, work: StepBatch, steps: list[Step]) -> torch.Tensor:
         """As the policy is now, and only as far as the later `steps` will read them."""
         batch, objective = work.batch, self._objective
         needed = set(range(len(batch.examples)))
@@ -141,7 +141,7 @@ class RolloutSource:
         old[where["token"]] = objective.learner.read(part.sequences, [LOGPROBS])[LOGPROBS]
         return old
 
-    def _with_sampler_logprobs(self, work: Work, steps: list[Step]) -> Work:
+    def _with_sampler_logprobs(self, work: StepBatch, steps: list[Step]) -> StepBatch:
         """For stale groups, whose policy is gone. Tokens that were not sampled, as in an expert's
         rows or a corrected answer, get the present policy's log-probs."""
         old = put(sampler_logprobs(work.batch), work.batch.ids.device)
@@ -173,5 +173,7 @@ class RolloutSource:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._collector.load_state_dict(state)
         self._drawn = Counter(state["drawn"])
-        works = [Work.restored(work, self._objective.learner.device) for work in state["works"]]
+        works = [
+            StepBatch.restored(work, self._objective.learner.device) for work in state["works"]
+        ]
         self._ready = deque(works[index] for index in state["order"])

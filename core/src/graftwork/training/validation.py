@@ -16,7 +16,7 @@ from graftwork.online.generation_eval import GenerationEval
 from graftwork.processes import signals
 from graftwork.processes.seeding import reseed
 from graftwork.registry.manager import Plugin, copy_states
-from graftwork.training.collator import Collator, Work
+from graftwork.training.collator import Collator, StepBatch
 from graftwork.training.gradient import accumulate_gradient
 from graftwork.training.objective import Objective
 
@@ -73,14 +73,14 @@ class Validator:
 
     def _works(
         self, collator: Collator, groups: list[Group], step: Step
-    ) -> Iterator[tuple[str, Iterator[Work]]]:
+    ) -> Iterator[tuple[str, Iterator[StepBatch]]]:
         """Source by source: no batch has rows of two."""
         size, drawn = self.settings.batch_size, Counter[str]()
         reseed(self.settings.seed, step.number, "evaluate")
 
-        def works(rows: Dataset | None, own: list[Group]) -> Iterator[Work]:
+        def works(rows: Dataset | None, own: list[Group]) -> Iterator[StepBatch]:
             for number in range(ceil(len(rows or own) / size)):
-                self.objective.learner.processes.together(signals.check)
+                self.objective.learner.processes.on_all(signals.check)
                 part = own[number * size : (number + 1) * size]
                 batch = rows.batch(number, size) if rows else [group.task.row for group in part]
                 yield collator(batch, part, step, drawn)
@@ -100,7 +100,7 @@ class Best:
         self._patience = options.early_stopping_patience
         self._threshold = options.early_stopping_threshold
         self.restores = bool(self._patience) if restore is None else restore
-        self.is_sought = bool(
+        self.saves_each_best = bool(
             self.restores or self._patience or options.metric_for_best_model or greater is not None
         )
         """Whether each new best is to be saved. Otherwise it is the best of those saved anyway."""
@@ -121,7 +121,7 @@ class Best:
         return {} if self.step is None else {"best": best}
 
     def check(self, line: Mapping[str, float]) -> None:
-        if self.metric not in line and self.is_sought and self.step is None:
+        if self.metric not in line and self.saves_each_best and self.step is None:
             offered = [name for name in line if name.startswith("eval_")]
             raise OptionError(
                 f"Evaluation gives no {self.metric}.{suggest(self.metric, offered)}\n"
@@ -131,7 +131,7 @@ class Best:
     def judge(self, line: Mapping[str, float], *, saved: bool) -> bool:
         """Take in a line with an evaluation, and say whether it is the new best."""
         self.check(line)
-        if not (saved or self.is_sought):
+        if not (saved or self.saves_each_best):
             return False
         value, best = line.get(self.metric, float("nan")), self._value
         first_gain = inf if isfinite(value) else -inf

@@ -42,11 +42,13 @@ class _RMSprop(OptimizerPlugin):
         centered: bool = False
         """Divide by the gradient's deviation instead."""
 
-    def state_bytes(self, options: Any, embeddings: float) -> float:
+    def state_bytes(self, options: Options, embeddings: float) -> float:
         return 4 * (1 + bool(options.momentum) + bool(options.centered))
 
     @gw.hookimpl
-    def graftwork_optimizer(self, parameter_groups: Groups, options: Any) -> torch.optim.Optimizer:
+    def graftwork_optimizer(
+        self, parameter_groups: Groups, options: Options
+    ) -> torch.optim.Optimizer:
         # `foreach` would hold a further copy of the whole state during the step.
         groups = without_names(parameter_groups)
         return torch.optim.RMSprop(groups, foreach=False, **attrs.asdict(options))
@@ -62,11 +64,13 @@ class _Adagrad(OptimizerPlugin):
         eps: float = attrs.field(default=1e-10, validator=gt(0))
         """What is added to the divisor."""
 
-    def state_bytes(self, options: Any, embeddings: float) -> float:
+    def state_bytes(self, options: Options, embeddings: float) -> float:
         return 4
 
     @gw.hookimpl
-    def graftwork_optimizer(self, parameter_groups: Groups, options: Any) -> torch.optim.Optimizer:
+    def graftwork_optimizer(
+        self, parameter_groups: Groups, options: Options
+    ) -> torch.optim.Optimizer:
         groups = without_names(parameter_groups)
         return torch.optim.Adagrad(groups, foreach=False, **attrs.asdict(options))
 
