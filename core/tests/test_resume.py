@@ -96,7 +96,7 @@ def test_a_kept_sequence_still_names_its_rollout(start):
         @gw.hookimpl
         def graftwork_loss(self, batch, step, scores):
             sources.setdefault(step.number, set()).update(s.source for s in batch.sequences)
-            return gw.Loss({"watched": gw.per_token(scores.logprobs)})
+            return gw.Loss({"watched": gw.per_token(scores["policy"].logprobs)})
 
     options = {"reward_funcs": "scripted:varied", "max_completion_length": 2, "num_iterations": 2}
     start("grpo", stop=1, max_steps=2, plugins=[Watch()], **options)
