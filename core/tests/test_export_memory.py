@@ -74,3 +74,17 @@ def test_an_export_is_pefts_merge_in_fp32_made_in_less_memory_than_the_base(
     assert all(path.is_file() for path in merged.iterdir())
     expected = resuming.weights(tmp_path / "expected")
     torch.testing.assert_close(resuming.weights(merged), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter"),
+    [("llama", {"peft_config": "peft_type=IA3"}), ("falcon", {"use_peft": True})],
+    ids=["ia3", "no layer that bitsandbytes replaces"],
+)
+def test_an_adapter_on_a_4_bit_base_exports_with_its_logits(train, tmp_path, family, adapter):
+    families.make(family, hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    options = {"model": tmp_path / "base", "load_in_4bit": True, "learning_rate": 0.1, **adapter}
+    run, ids = train("sft", [{"text": "cat"}], **options), torch.tensor([[9, 10, 11]])
+    merged = load(gw.export(run, to=tmp_path / "merged", dtype="fp32"))
+    torch.testing.assert_close(merged(ids).logits, run.model(ids).logits, atol=1e-4, rtol=0)

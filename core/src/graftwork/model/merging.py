@@ -72,6 +72,10 @@ def defer_dequantising(model: Any) -> None:
     """Of a base in 4 bits. One in another format is dequantised at once."""
     from transformers.integrations.bitsandbytes import dequantize_bnb_weight
 
+    if not vars(model).pop("is_loaded_in_4bit", False):  # with it, PEFT refuses to merge IA3
+        with quietly():
+            model.dequantize(torch.float32)
+        return
     layers = {name: layer for name, layer in model.named_modules() if quantised.is_linear(layer)}
     for name, layer in layers.items():
         if not model.hf_quantizer.pre_quantized:  # some releases quantise from 16 bits
@@ -81,11 +85,7 @@ def defer_dequantising(model: Any) -> None:
         plain.bias, layer.bias = layer.bias, None  # or its deferred merge would refer to itself
         _defer(plain.weight, partial(dequantize_bnb_weight, layer.weight))
         model.set_submodule(name, plain)
-    if layers:
-        model.hf_quantizer.remove_quantization_config(model)
-    else:
-        with quietly():
-            model.dequantize(torch.float32)
+    model.hf_quantizer.remove_quantization_config(model)
 
 
 class _Aliasing(TorchFunctionMode):
