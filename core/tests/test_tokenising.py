@@ -207,8 +207,29 @@ def test_a_sweep_of_beta_hits(start):
     assert start("dpo", dataset=rows, beta=0.2).is_cached
 
 
-def test_a_template_that_prints_the_date(start, folder):
+@attrs.frozen
+class Prelude:
+    text: str
+
+    def template_prelude(self, options, encoder, notify):
+        return self.text
+
+    @gw.hookimpl
+    def graftwork_teardown(self):
+        pass
+
+
+def test_another_prelude_misses(start):
+    first = start(plugins=[Prelude("A")])
+    assert start(plugins=[Prelude("A")]).is_cached
+    assert start(plugins=[Prelude("B")]).result["rows"] != first.result["rows"]
+
+
+@pytest.mark.parametrize("in_prelude", [False, True])
+def test_a_template_that_prints_the_date(start, folder, in_prelude):
     def dated(call, **more):
+        if in_prelude:
+            return start(plugins=[Prelude("{{ " + call + " }}")], **more)
         return start(tokenizer=tiny.tokenizer("{{ " + call + " }}" + tiny.CHATML), **more)
 
     dated("strftime_now('%Y' ~ '')")  # which the run's date does not fix

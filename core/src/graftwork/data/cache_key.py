@@ -58,7 +58,8 @@ def parser_key(parser: Any, options: Any) -> str:
 
 
 def encoder_key(encoder: Encoder, started: date) -> str:
-    tokenizer, template = encoder.tokenizer, str(encoder.tokenizer.chat_template)
+    tokenizer = encoder.tokenizer
+    template = encoder.template_prelude + str(tokenizer.chat_template)
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or not type(tokenizer).__module__.startswith("transformers."):
         raise NotCacheableError("the tokenizer has code of its own")

@@ -58,7 +58,8 @@ class Template:
 
     def _source(self, tools: Any) -> dict[str, str]:
         """The template with its prelude and a fixed date, if it has either."""
-        today = self._today if "strftime_now" in str(self._tokenizer.chat_template) else None
+        is_dated = "strftime_now" in self.prelude + str(self._tokenizer.chat_template)
+        today = self._today if is_dated else None
         if today is None and not self.prelude:
             return {}
         source = self._tokenizer.get_chat_template(None, None if self.prelude else tools)
