@@ -94,9 +94,10 @@ def test_an_option_that_a_plugin_takes_over_is_refused(train):
     [
         ("brings_old_turn", True, "brings_old_turns"),
         ("reward_weight", lambda options: {}, "reward_weights"),
+        ("template_preludes", lambda options, encoder, notify: None, "template_prelude"),
         ("Option", attrs.make_class("Option", []), "Options"),
     ],
-    ids=["flag", "function", "class"],
+    ids=["flag", "function", "prelude", "class"],
 )
 def test_a_misspelt_attribute_is_an_error(train, name, value, meant):
     plugin = addon(setup=lambda: None)

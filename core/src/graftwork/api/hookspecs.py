@@ -100,6 +100,9 @@ def every_hook(
 
     Only the hooks that see all of a step may write to `state`: setup, select, operate, before_step
     and event. `graftwork_launch` cannot ask for `encoder`.
+
+    To put Jinja before the chat template of `encoder`, define `template_prelude(options, encoder,
+    notify)` in the plugin, returning the text or `None`. It is saved with the model.
     """
 
 

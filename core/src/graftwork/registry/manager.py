@@ -40,6 +40,7 @@ _ATTRIBUTES: dict[str, Callable[[Any], bool]] = {
     "shares_device": callable,
     "state_is_paged": lambda value: isinstance(value, bool),
     "state_bytes": lambda value: isinstance(value, int | float) or callable(value),
+    "template_prelude": callable,
 }
 """What the core looks for on a plugin beside its hooks, and what such a value looks like."""
 STATES: ContextVar[Mapping[str, dict[str, Any]]] = ContextVar("states")
