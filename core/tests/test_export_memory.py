@@ -76,15 +76,28 @@ def test_an_export_is_pefts_merge_in_fp32_made_in_less_memory_than_the_base(
     torch.testing.assert_close(resuming.weights(merged), expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("family", "adapter"),
-    [("llama", {"peft_config": "peft_type=IA3"}), ("falcon", {"use_peft": True})],
-    ids=["ia3", "no layer that bitsandbytes replaces"],
-)
-def test_an_adapter_on_a_4_bit_base_exports_with_its_logits(train, tmp_path, family, adapter):
+def in_4_bits(train, tmp_path, family, **options):
     families.make(family, hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "base")
     tiny.tokenizer().save_pretrained(tmp_path / "base")
-    options = {"model": tmp_path / "base", "load_in_4bit": True, "learning_rate": 0.1, **adapter}
-    run, ids = train("sft", [{"text": "cat"}], **options), torch.tensor([[9, 10, 11]])
+    return train("sft", [{"text": "cat"}], model=tmp_path / "base", learning_rate=0.1, **options)
+
+
+def assert_exports_with_its_logits(run, tmp_path):
     merged = load(gw.export(run, to=tmp_path / "merged", dtype="fp32"))
+    ids = torch.tensor([[9, 10, 11]])
     torch.testing.assert_close(merged(ids).logits, run.model(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_ia3_on_a_4_bit_base_exports_with_its_logits(train, tmp_path):
+    run = in_4_bits(train, tmp_path, "llama", peft_config="peft_type=IA3", load_in_4bit=True)
+    assert_exports_with_its_logits(run, tmp_path)
+
+
+def test_4_bits_that_quantise_nothing_are_refused_but_a_stored_run_exports(
+    train, tmp_path, monkeypatch
+):
+    options = {"use_peft": True, "load_in_4bit": True}
+    with pytest.raises(gw.OptionError, match="load_in_4bit would have no effect: falcon"):
+        in_4_bits(train, tmp_path, "falcon", **options)
+    monkeypatch.setattr("graftwork.config.recipe.Recipe.defaults_version", 1)
+    assert_exports_with_its_logits(in_4_bits(train, tmp_path, "falcon", **options), tmp_path)

@@ -153,10 +153,16 @@ class Models:
             shards=self.shards if self._can_shard_while_loading(loader, source) else None,
         )
         model = (weights.merged if is_own and adaptation.merge else weights.load)(source)
+        adapted = adapters.is_adapted(model)
+        asks_4_bits = is_own and settings.load_in_4bit and not adapted and version > 1
+        if asks_4_bits and not any(map(quantised.is_linear, model.modules())):
+            raise OptionError(
+                f"load_in_4bit would have no effect: {model.config.model_type} models have no "
+                "layer that bitsandbytes can quantise.\nRemove it."
+            )
         if not is_own and is_name(source):
             _check_vocabulary(name, loader.tokenizer(source, None), self.encoder.tokenizer)
 
-        adapted = adapters.is_adapted(model)
         adapt = spec.trained and adaptation.config is not None and not adapted
         in_place = name == "policy" and model is source and not adapt
         if version > 1 and not adapt and not settings.train_towers:
