@@ -148,7 +148,7 @@ def build(session: nox.Session) -> None:
 @nox.session(name="install")
 def install_tests(session: nox.Session) -> None:
     """Install the project in each supported way outside the checkout, and train with it."""
-    install(session, *for_tests(), *group("lint"), "build", "nox")
+    install(session, *for_tests(), *group("lint"), *group("types"), "build", "nox")
     session.run("pytest", "-m", "install", *session.posargs)
 
 

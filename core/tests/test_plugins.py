@@ -97,6 +97,11 @@ def test_two_packages_cannot_share_a_name(install, train):
         train("sft", ROWS)
 
 
+def test_a_kind_that_a_plugin_defines_is_listed(install):
+    install("maps", "atlas = maps", "", group="worlds")
+    assert [info.kind for info in gw.plugins() if info.name == "atlas"] == ["world"]
+
+
 def test_the_manuals_reader_is_listed_passes_the_kit_and_trains(install, train, tmp_path):
     manual = (Path(__file__).parents[2] / "docs/plugins.md").read_text(encoding="utf-8")
     source = re.search(r"(?s)## File readers.*?```python\n(.*?)```", manual)[1]

@@ -24,8 +24,13 @@ from workspace import name_of
 
 _IMPORT_ALL = """
 import importlib, sys
-for name in sys.argv[1:]:
-    importlib.import_module(name)
+extras, *names = sys.argv[1:]
+for name in names:
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:  # a private module may be for an extra
+        if "._" not in name or error.name not in extras.split():
+            raise
 """
 
 
@@ -147,7 +152,9 @@ def check(package, packages, pytest_arguments):
         paths = (f.relative_to(package.folder / "src").with_suffix("") for f in _sources(package))
         modules = [".".join(p.parts).removesuffix(".__init__") for p in paths]
         modules = [module for module in modules if not module.endswith(".__main__")]
-        if run(environment / "bin/python", "-c", _IMPORT_ALL, *modules, cwd=environment):
+        extras = itertools.chain(*package.project.get("optional-dependencies", {}).values())
+        optional = " ".join(name_of(line).replace("-", "_") for line in extras)
+        if run(environment / "bin/python", "-c", _IMPORT_ALL, optional, *modules, cwd=environment):
             return f"{package.name} cannot be imported with only its dependencies. See above."
         if pytest_arguments is None:
             return None

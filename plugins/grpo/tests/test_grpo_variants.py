@@ -183,7 +183,9 @@ class Stale(Replay):
     ("options", "old_policy"),
     [
         ({}, "moved"),
-        ({"replay_fraction": 0.5, "batch_size": 2}, "moved"),
+        pytest.param(
+            {"replay_fraction": 0.5, "batch_size": 2}, "moved", marks=pytest.mark.needs("buffer")
+        ),
         ({"num_iterations": 2}, "start"),
         ({"steps_per_generation": 2}, "start"),
         ({"sync_offset": 1}, "start"),

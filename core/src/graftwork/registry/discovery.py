@@ -44,9 +44,11 @@ class PluginInfo:
 def plugins() -> list[PluginInfo]:
     """The installed plugins, without those that ship with the core. None of them is imported."""
     found = metadata.entry_points()
+    groups = (re.fullmatch(r"graftwork\.(\w+)s", group) for group in sorted(found.groups))
     return [
         _info(point, kind)
-        for kind in KINDS
+        # A plugin may define a kind of its own.
+        for kind in dict.fromkeys([*KINDS, *(group[1] for group in groups if group)])
         for point in sorted(found.select(group=f"graftwork.{kind}s"), key=lambda p: p.name)
         if not point.module.startswith("graftwork.builtin.")
     ]
