@@ -41,7 +41,7 @@ def checkout(tmp_path):
 def environment(folder):
     call(sys.executable, "-m", "venv", folder, cwd=ROOT)
     call(folder / "bin/pip", "uninstall", "-y", "setuptools", cwd=folder)  # too old for torch
-    (borrowed := folder / "borrowed").mkdir()
+    (borrowed := folder / "borrowed-site-packages").mkdir()  # so that it counts as libraries' code
     for path in Path(sysconfig.get_path("purelib")).iterdir():
         if "graftwork" not in path.name and not path.name.startswith("pip"):
             (borrowed / path.name).symlink_to(path)
