@@ -4,24 +4,18 @@ import pytest
 import tiny
 import torch
 import transformers
+from llama_8b import ADAPTER, PARAMETERS, write_config
 from scripted import varied
 
 import graftwork as gw
 
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
-PARAMETERS, ADAPTER = 8_030_261_248, 41_943_040  # as transformers and PEFT count them
 CACHED_BYTES = 32 * 2 * 8 * 128 * 2  # for a token
 LONG = {"use_peft": True, "max_completion_length": 4096}
 
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("8b")
-    config = transformers.LlamaConfig(**LLAMA_8B, max_position_embeddings=8192, dtype="bfloat16")
-    config.save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    return folder
+    return write_config(tmp_path_factory.mktemp("8b"), context=8192)
 
 
 @pytest.fixture
