@@ -216,9 +216,8 @@ class _Walk:
             if is_store and code.co_name not in _CONSTRUCTORS:
                 raise NotCacheableError(f"it sets {name}")
             if operation in ("LOAD_ATTR", "LOAD_METHOD") and name == "read_image":
-                raise NotCacheableError(
-                    "it reads images"
-                )  # with the processor, which no key covers
+                # With the processor, which no key covers.
+                raise NotCacheableError("it reads images")
             # The level of a relative import is the constant two instructions before it.
             if operation == "IMPORT_NAME" and (instructions[index - 2][1] or not _is_pure(name)):
                 raise NotCacheableError(f"it imports {name or 'a module'}")

@@ -99,10 +99,8 @@ class Models:
             is_same = spec.source is None and head_for(spec) == head_for(declared["policy"])
             if name != "policy" and is_same:
                 self.snapshots.add(name)
-                models[name], self.fingerprints[name] = (
-                    snapshot(models["policy"]),
-                    self.policy_fingerprint,
-                )
+                models[name] = snapshot(models["policy"])
+                self.fingerprints[name] = self.policy_fingerprint
             else:
                 models[name] = self._load(name, spec, notify)
                 if name != "policy" and spec.source is None and not self.shards:

@@ -56,7 +56,7 @@ def self_test_failure(device: torch.device, check: Check, size: int) -> str | No
             for window in (None, 3):
                 check(device, Kernel(1.6 * size**-0.5, window, None, None), size)
     except Exception as error:  # a build that lacks the kernel, or has other semantics
-        if is_out_of_memory(error):  # which passes, and so must not be cached
+        if is_out_of_memory(error):  # it is temporary, so it must not be cached
             raise
         first_line = str(error).strip().partition("\n")[0]
         return f"torch's varlen_attn fails its check ({first_line})"

@@ -72,11 +72,8 @@ class InProcessExplorer:
         self, tasks: list[Task], step: Step, sample: Sample, on_progress: OnProgress | None
     ) -> dict[int, dict[str, Any]]:
         """By task number, each outcome without its task, which every process has."""
-        explorer, run, watchdog = (
-            self._explorer,
-            self._runner.run,
-            Watchdog(self._patient.raise_in_others),
-        )
+        explorer, run = self._explorer, self._runner.run
+        watchdog = Watchdog(self._patient.raise_in_others)
 
         def explore() -> list[Outcome]:
             outcomes = run(watchdog.awaiting(explorer.roll_out(tasks, step, sample, on_progress)))

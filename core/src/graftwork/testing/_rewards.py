@@ -75,8 +75,8 @@ def scores(harness: RewardHarness) -> None:
 def law_a(harness: RewardHarness) -> None:
     """law A: a group's scores are the same however a step is split"""
     groups = harness.accepted_groups()
-    on_all, alone = harness.score(groups), harness.score(*([group] for group in groups))
-    for ours, theirs in zip(on_all, alone, strict=True):
+    together, alone = harness.score(groups), harness.score(*([group] for group in groups))
+    for ours, theirs in zip(together, alone, strict=True):
         if (ours is None) != (theirs is None) or not isclose(ours or 0, theirs or 0, abs_tol=1e-5):
             raise Failure(
                 f"A completion scores {ours} in a batch with other groups and {theirs} without "

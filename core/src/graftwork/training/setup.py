@@ -342,11 +342,8 @@ def _group_source(
     check_explorer: Callable[[], None],
     stack: ExitStack,
 ) -> InProcessGroups:
-    settings, schedule, has_own_explorer = (
-        run.settings,
-        run.recipe.schedule,
-        run.settings.mode != "sync",
-    )
+    settings, schedule = run.settings, run.recipe.schedule
+    has_own_explorer = settings.mode != "sync"
     probe = run.dataset[0].sequences[0].ids if settings.sampler is not None else None
     if probe and run.dataset.largest_image:  # so that the check covers images
         prompts = (run.dataset[index].sequences[0].ids for index in range(len(run.dataset)))

@@ -109,8 +109,8 @@ def _check_batch_independence(
 
     for name, term in objective(alone, read_alone, step).terms.items():
         if name in terms:
-            flags, on_all = active(term), terms[name].values[where[term.unit]]
-            if not term.values[flags].allclose(on_all[flags], 1e-3, 1e-4, equal_nan=True):
+            flags, together = active(term), terms[name].values[where[term.unit]]
+            if not term.values[flags].allclose(together[flags], 1e-3, 1e-4, equal_nan=True):
                 raise SplitError(
                     f'The term "{name}" gives an example different values alone and in a '
                     "batch, so the gradient would depend on microbatch_tokens.\n"
